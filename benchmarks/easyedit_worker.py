@@ -1,0 +1,105 @@
+"""Edit and score facts with a clone of EasyEdit: `python easyedit_worker.py JOB.json OUT.json`.
+
+`versus_easyedit.py` starts this under EasyEdit's own Python, so it imports nothing of ours.
+"""
+
+import importlib.util
+import json
+import sys
+import time
+from pathlib import Path
+from unittest.mock import MagicMock
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+# EasyEdit imports these, and text editing never calls them.
+UNUSED_IMPORTS = {
+    "timm": ["layers", "models", "models.hub"],
+    "torchvision": ["datasets", "datasets.utils", "transforms", "transforms.functional"],
+    "av": [],
+    "cv2": [],
+    "qwen_vl_utils": [],
+    "zhipuai": [],
+}
+
+
+def import_easyedit(clone):
+    import sentence_transformers  # noqa: F401  (it must see which packages are really there)
+
+    for package, submodules in UNUSED_IMPORTS.items():
+        if importlib.util.find_spec(package) is None:
+            for name in [package, *(f"{package}.{submodule}" for submodule in submodules)]:
+                sys.modules[name] = MagicMock(__spec__=importlib.util.spec_from_loader(name, None))
+    sys.path.insert(0, clone)
+    return importlib.import_module("easyeditor")
+
+
+@torch.no_grad()
+def loglikelihood(model, tokenizer, context, answer):
+    tokens = torch.tensor(tokenizer.encode(f"{context} {answer}"), device=model.device)
+    start = len(tokenizer.encode(context))
+    log_probs = model(tokens[None, :-1]).logits[0, start - 1 :].float().log_softmax(-1)
+    greedy = bool((log_probs.argmax(-1) == tokens[start:]).all())
+    return [log_probs.gather(1, tokens[start:, None]).sum().item(), greedy]
+
+
+def main(job):
+    easyeditor = import_easyedit(job["clone"])
+    model = AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(job["model"])
+    tokenizer.pad_token = tokenizer.eos_token
+    # A loaded model, because EasyEdit's loader goes by the name and does not know SmolLM2.
+    settings = job["hparams"] | {"model_name": (model, tokenizer)}
+    rome = settings["alg_name"] == "ROME"
+    if rome:
+        rome_main = sys.modules["easyeditor.models.rome.rome_main"]
+        rome_main.CONTEXT_TEMPLATES_CACHE = settings.pop("context_templates")
+    hparams = (easyeditor.ROMEHyperParams if rome else easyeditor.IKEHyperParams)(**settings)
+    editor = easyeditor.BaseEditor.from_hparams(hparams)
+    editor.model_name = hparams.model_name = job["model"]
+
+    facts, scores = job["facts"], []
+    seconds = {"untimed": 0.0, "editing": 0.0}
+    apply_algorithm = editor.apply_algo
+
+    def edit_and_record(*args, **kwargs):
+        start = time.perf_counter()
+        result = apply_algorithm(*args, **kwargs)
+        edited = time.perf_counter()
+        fact, prefix = facts[len(scores)], ""
+        if not rome:
+            result = fact["demonstrations"]
+            prefix = "".join(result) + f"New Fact: {fact['prompt']} {fact['target_new']}\nPrompt: "
+        # EasyEdit reports no loglikelihoods. Ours are taken outside its time.
+        prompts = [prefix + fact["prompt"], prefix + fact["rephrase"]]
+        scores.append([loglikelihood(model, tokenizer, p, fact["target_new"]) for p in prompts])
+        seconds["editing"] += edited - start
+        seconds["untimed"] += time.perf_counter() - edited
+        return result
+
+    editor.apply_algo = edit_and_record
+    start = time.perf_counter()
+    extra = {}
+    if not rome:
+        from sentence_transformers import SentenceTransformer
+
+        encoder = SentenceTransformer(hparams.sentence_model_name)
+        easyeditor.encode_ike_facts(encoder, job["train_facts"], hparams)
+        seconds["editing"] += time.perf_counter() - start
+        extra["train_ds"] = job["train_facts"]
+    editor.edit(
+        prompts=[fact["prompt"] for fact in facts],
+        target_new=[fact["target_new"] for fact in facts],
+        ground_truth=[fact["ground_truth"] for fact in facts],
+        rephrase_prompts=[fact["rephrase"] for fact in facts],
+        subject=[fact["subject"] for fact in facts],
+        verbose=False,
+        **extra,
+    )
+    total = time.perf_counter() - start - seconds["untimed"]
+    return {"seconds": total, "editing_seconds": seconds["editing"], "scores": scores}
+
+
+if __name__ == "__main__":
+    Path(sys.argv[2]).write_text(json.dumps(main(json.loads(Path(sys.argv[1]).read_text()))))

@@ -1,0 +1,80 @@
+"""Calibration metrics over (confidence, correct) pairs. NumPy only."""
+
+from collections.abc import Callable
+from numbers import Integral
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from lm_eval_kecal.errors import InputError
+
+Floats = NDArray[np.float64]
+Metric = Callable[[ArrayLike, ArrayLike, int], float]
+
+MAX_BINS = 1_000_000
+
+
+def ece(confidence: ArrayLike, correct: ArrayLike, bins: int = 10) -> float:
+    """Expected calibration error over equal-width bins (low, high]; 0 is in the first."""
+    confidence, correct = _checked(confidence, correct, bins)
+    # k / bins is the float that a user types for an edge, which linspace's is not always.
+    which = np.searchsorted(np.arange(1, bins) / bins, confidence, side="left")
+    return float(np.abs(np.bincount(which, confidence - correct)).sum() / len(confidence))
+
+
+def ace(confidence: ArrayLike, correct: ArrayLike, bins: int = 10) -> float:
+    """Adaptive calibration error: the unweighted mean gap over equal-count bins."""
+    confidence, correct = _checked(confidence, correct, bins)
+    levels, level_of, counts = np.unique(confidence, return_inverse=True, return_counts=True)
+    # Ties share their mean correctness, so it does not matter on which side of an edge each falls.
+    gaps = np.repeat(levels - np.bincount(level_of, correct) / counts, counts)
+    return float(np.mean([abs(part.mean()) for part in np.array_split(gaps, min(bins, len(gaps)))]))
+
+
+def mcs(confidence: ArrayLike, correct: ArrayLike, bins: int = 10) -> float:
+    """Miscalibration score: above 0 is overconfident, below 0 underconfident.
+
+    The gaps keep their signs, so the bins cancel and their number changes nothing.
+    """
+    confidence, correct = _checked(confidence, correct, bins)
+    return float(np.mean(confidence - correct))
+
+
+def bootstrap_stderr(
+    metric: Metric,
+    confidence: ArrayLike,
+    correct: ArrayLike,
+    bins: int = 10,
+    resamples: int = 1000,
+    seed: int = 0,
+) -> float:
+    """Standard deviation of `metric` over resampled facts, whatever their order."""
+    confidence, correct = _checked(confidence, correct, bins)
+    order = np.lexsort((correct, confidence))
+    random = np.random.default_rng(seed)
+    draws = (random.choice(order, len(order)) for _ in range(resamples))
+    return float(np.std([metric(confidence[d], correct[d], bins) for d in draws], ddof=1))
+
+
+def check_bins(bins: object) -> None:
+    if isinstance(bins, bool) or not isinstance(bins, Integral) or not 1 <= int(bins) <= MAX_BINS:
+        raise InputError(f"bins must be a whole number from 1 to {MAX_BINS:,}, not {bins!r}.")
+
+
+def _checked(confidence: ArrayLike, correct: ArrayLike, bins: int) -> tuple[Floats, Floats]:
+    check_bins(bins)
+    confidence = np.asarray(confidence, dtype=np.float64)
+    correct = np.asarray(correct, dtype=np.float64)
+    if confidence.ndim != 1 or confidence.shape != correct.shape or not confidence.size:
+        raise InputError(
+            "confidence and correct must be flat, non-empty and of one length; "
+            f"their shapes are {confidence.shape} and {correct.shape}."
+        )
+    for name, values, valid, rule in (
+        ("confidence", confidence, (confidence >= 0) & (confidence <= 1), "from 0 to 1"),
+        ("correct", correct, (correct == 0) | (correct == 1), "0 or 1"),
+    ):
+        if not valid.all():
+            first = int(valid.argmin())
+            raise InputError(f"{name}[{first}] is {values[first]}; every value must be {rule}.")
+    return confidence, correct

@@ -1,0 +1,75 @@
+"""An edit is a value that is laid over a model. The model's weights never change."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from types import MappingProxyType
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True, eq=False)
+class LowRank:
+    """Adds `x @ keys.T @ values` to a linear module's output."""
+
+    keys: Tensor  # (rank, input width)
+    values: Tensor  # (rank, output width)
+
+
+@dataclass(frozen=True, eq=False)
+class Edit:
+    # By module name.
+    deltas: Mapping[str, LowRank] = field(default_factory=dict)
+    # Text before the query: demonstrations, the most dispensable first, and then the prefix.
+    demonstrations: tuple[str, ...] = ()
+    prefix: str = ""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "deltas", MappingProxyType(dict(self.deltas)))
+
+
+NO_EDIT = Edit()
+
+
+@contextmanager
+def applied(
+    model: nn.Module, edits: Sequence[Edit], owners: Tensor | None = None
+) -> Iterator[None]:
+    """Lay the edits' deltas over `model`: one edit for all rows of a batch, or one for each.
+
+    Where several edits share a row, `owners` gives each token's index into `edits`.
+    """
+    with ExitStack() as hooks:
+        for name in {name for edit in edits for name in edit.deltas}:
+            overlay = _Overlay([edit.deltas.get(name) for edit in edits], owners)
+            hooks.enter_context(model.get_submodule(name).register_forward_hook(overlay))
+        yield
+
+
+class _Overlay:
+    def __init__(self, deltas: Sequence[LowRank | None], owners: Tensor | None) -> None:
+        present = {index: delta for index, delta in enumerate(deltas) if delta is not None}
+        self.keys = torch.cat([delta.keys for delta in present.values()])
+        self.values = torch.cat([delta.values for delta in present.values()])
+        self.key_owners = torch.tensor([i for i, delta in present.items() for _ in delta.keys])
+        self.edit_count = len(deltas)
+        self.owners = owners
+
+    def __call__(self, module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        device = output.device
+        tokens = inputs[0].flatten(0, -2).to(device, torch.float32)
+        owners = self._row_owners(output) if self.owners is None else self.owners
+        own = owners.to(device)[:, None] == self.key_owners.to(device)
+        with torch.autocast(device.type, enabled=False):
+            change = torch.where(own, tokens @ self.keys.to(device).T, 0) @ self.values.to(device)
+        return (output + change.view(output.shape)).to(output.dtype)
+
+    def _row_owners(self, output: Tensor) -> Tensor:
+        # OPT flattens the batch before its MLP, so the rows are counted in tokens.
+        tokens = output.shape[:-1].numel()
+        if self.edit_count > 1 and (
+            len(output) != self.edit_count if output.ndim > 2 else tokens % self.edit_count
+        ):
+            raise ValueError(f"{self.edit_count} edits need a batch of {self.edit_count} rows.")
+        return torch.arange(self.edit_count).repeat_interleave(tokens // self.edit_count)

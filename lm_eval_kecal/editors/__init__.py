@@ -1,0 +1,45 @@
+"""The editors, and how one is set up from defaults, an hparams file and single settings."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from lm_eval_kecal.architectures import Architecture
+from lm_eval_kecal.editors.base import Editor, NoEditor
+from lm_eval_kecal.editors.hparams import read_hparams
+from lm_eval_kecal.editors.ike import Ike
+from lm_eval_kecal.editors.rome import Rome
+from lm_eval_kecal.errors import InputError, unknown
+
+EDITORS: dict[str, type[Editor[Any]]] = {editor.name: editor for editor in (NoEditor, Rome, Ike)}
+
+
+def editor_type(name: str) -> type[Editor[Any]]:
+    if name.lower() not in EDITORS:
+        raise unknown("editor", name, EDITORS)
+    return EDITORS[name.lower()]
+
+
+def make_editor(
+    name: str,
+    architecture: Architecture,
+    settings: Mapping[str, Any] | None = None,
+    hparams: str | Path | None = None,
+) -> Editor[Any]:
+    """`settings` win over the `hparams` file, which wins over the model's defaults."""
+    editor = editor_type(name)
+    valid = editor.settings_type.model_fields
+    for setting in settings or {}:
+        if setting not in valid:
+            raise unknown(f"{editor.name} setting", setting, valid)
+    from_file = read_hparams(Path(hparams).expanduser(), editor, architecture) if hparams else {}
+    try:
+        chosen = editor.settings_type(
+            **editor.defaults(architecture) | from_file | {**(settings or {})}
+        )
+    except ValidationError as error:
+        problems = (f"{e['loc'][0]}={e['input']!r:.80}: {e['msg']}" for e in error.errors())
+        raise InputError(f"Bad {editor.name} setting. {'. '.join(problems)}.") from None
+    return editor(chosen, architecture)

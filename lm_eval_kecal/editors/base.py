@@ -1,0 +1,69 @@
+"""What every editor provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Generic, TypeVar
+
+from pydantic import BaseModel, ConfigDict, field_validator
+
+from lm_eval_kecal.architectures import Architecture
+from lm_eval_kecal.edit import NO_EDIT, Edit
+from lm_eval_kecal.engine.decoder import Decoder
+from lm_eval_kecal.facts import Fact
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_truth_values(cls, value: object) -> object:
+        if isinstance(value, bool):
+            raise ValueError("it is not a true-or-false setting")
+        return value
+
+
+OwnSettings = TypeVar("OwnSettings", bound=Settings)
+
+
+class Editor(ABC, Generic[OwnSettings]):
+    """Turns facts into edits, and leaves the model as it was."""
+
+    name: ClassVar[str]
+    settings_type: ClassVar[type[Settings]]
+    needs_training_facts: ClassVar[bool] = False
+    changes_weights: ClassVar[bool] = False
+    # EasyEdit's names for our settings, and those of its keys that need no answer or another one.
+    easyedit_names: ClassVar[Mapping[str, str]] = {}
+    easyedit_other_keys: ClassVar[frozenset[str]] = frozenset()
+
+    def __init__(self, settings: OwnSettings, architecture: Architecture) -> None:
+        self.settings, self.architecture = settings, architecture
+
+    @classmethod
+    def defaults(cls, architecture: Architecture) -> dict[str, Any]:
+        """The settings that depend on the model."""
+        return {}
+
+    @classmethod
+    def from_easyedit(
+        cls, hparams: Mapping[str, Any], architecture: Architecture
+    ) -> dict[str, Any]:
+        """Our settings for the edit that EasyEdit makes with `hparams`."""
+        return {ours: hparams[key] for key, ours in cls.easyedit_names.items() if key in hparams}
+
+    @abstractmethod
+    def fit(
+        self, decoder: Decoder, facts: Sequence[Fact], training: Sequence[Fact] = ()
+    ) -> list[Edit]:
+        """One edit for each fact, which does not depend on the other facts."""
+
+
+class NoEditor(Editor[Settings]):
+    name = "none"
+    settings_type = Settings
+
+    def fit(
+        self, decoder: Decoder, facts: Sequence[Fact], training: Sequence[Fact] = ()
+    ) -> list[Edit]:
+        return [NO_EDIT] * len(facts)

@@ -1,0 +1,62 @@
+"""Reads an editor's settings from a YAML file, in our names or in EasyEdit's."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from lm_eval_kecal.architectures import Architecture
+from lm_eval_kecal.editors.base import Editor
+from lm_eval_kecal.errors import InputError, unknown
+from lm_eval_kecal.files import read_bytes
+
+MAX_FILE_MIB = 1
+# These say how EasyEdit loads a model and where it writes. Here the model arguments do.
+EASYEDIT_RUN_KEYS = frozenset(
+    {"alg_name", "model_name", "device", "model_parallel", "fp16", "max_length"}
+    | {"results_dir", "stats_dir"}
+)
+
+
+def read_hparams(
+    path: Path, editor: type[Editor[Any]], architecture: Architecture
+) -> dict[str, Any]:
+    hparams = _read_mapping(path)
+    ours = editor.settings_type.model_fields
+    theirs = EASYEDIT_RUN_KEYS | editor.easyedit_other_keys | editor.easyedit_names.keys()
+    try:
+        method = str(hparams.get("alg_name", editor.name)).lower()
+        if method != editor.name:
+            raise InputError(
+                f"It is for {hparams['alg_name']}, but the editor is {editor.name}. "
+                "Set editor= to match, or give another file."
+            )
+        for key in hparams:
+            if key not in ours and key not in theirs:
+                raise unknown(f"{editor.name} setting", key, [*ours, *sorted(theirs)])
+        for key, name in editor.easyedit_names.items():
+            if key != name and key in hparams and name in hparams:
+                raise InputError(f"{key} and {name} are the same setting. Keep one.")
+        in_easyedit_names = any(key not in ours for key in hparams)
+        translated = editor.from_easyedit(hparams, architecture) if in_easyedit_names else {}
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    return translated | {key: value for key, value in hparams.items() if key in ours}
+
+
+def _read_mapping(path: Path) -> dict[str, Any]:
+    content = read_bytes(path, MAX_FILE_MIB)
+    try:
+        hparams = yaml.safe_load(content)
+        tree = yaml.compose(content, yaml.SafeLoader)
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise InputError(f"Cannot read {path}: {error}\nSave it as YAML, in UTF-8.") from None
+    if not isinstance(hparams, dict) or not hparams:
+        raise InputError(f"{path} holds no settings. Write one `name: value` a line.")
+    # YAML loaders keep the last of two values without a word.
+    seen = set()
+    for key, _ in tree.value:
+        if key.value in seen:
+            raise InputError(f"{path} sets {key.value} twice. Keep one.")
+        seen.add(key.value)
+    return hparams

@@ -1,0 +1,62 @@
+"""ROME (Meng et al. 2022): a rank-one change of one MLP's output matrix."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from lm_eval_kecal.architectures import Architecture
+from lm_eval_kecal.edit import Edit, LowRank
+from lm_eval_kecal.editors.base import Editor
+from lm_eval_kecal.editors.rome import easyedit
+from lm_eval_kecal.editors.rome.prompts import Prompts, generate_templates
+from lm_eval_kecal.editors.rome.search import search_values
+from lm_eval_kecal.editors.rome.settings import RomeSettings, default_settings
+from lm_eval_kecal.engine.decoder import Decoder
+from lm_eval_kecal.errors import InputError
+from lm_eval_kecal.facts import Fact
+from lm_eval_kecal.progress import progress_bar
+
+
+class Rome(Editor[RomeSettings]):
+    name = "rome"
+    settings_type = RomeSettings
+    changes_weights = True
+    easyedit_names: ClassVar[Mapping[str, str]] = easyedit.NAMES
+    easyedit_other_keys = easyedit.OTHER_KEYS
+
+    def __init__(self, settings: RomeSettings, architecture: Architecture) -> None:
+        super().__init__(settings, architecture)
+        self.module = architecture.mlp_output(settings.layer)
+        if settings.layer >= architecture.depth - 1:
+            raise InputError(
+                f"editor.layer={settings.layer} leaves no block to carry the edit from the subject "
+                f"to the answer. This model has {architecture.depth}, counted from 0: choose a "
+                f"layer below {architecture.depth - 1}."
+            )
+
+    @classmethod
+    def defaults(cls, architecture: Architecture) -> dict[str, Any]:
+        return default_settings(architecture)
+
+    @classmethod
+    def from_easyedit(
+        cls, hparams: Mapping[str, Any], architecture: Architecture
+    ) -> dict[str, Any]:
+        renamed = super().from_easyedit(hparams, architecture)
+        return renamed | easyedit.implied_settings(hparams, architecture)
+
+    def fit(
+        self, decoder: Decoder, facts: Sequence[Fact], training: Sequence[Fact] = ()
+    ) -> list[Edit]:
+        settings = self.settings
+        templates = settings.context_templates or generate_templates(
+            decoder, settings.context_lengths, settings.seed
+        )
+        prompts = [Prompts.of(fact, templates, decoder) for fact in facts]
+        edits = {}
+        with progress_bar("Editing with ROME", len(facts)) as bar:
+            for search in search_values(decoder, prompts, settings):
+                # Copies, so that an edit does not keep its batch's tensors alive.
+                factors = (x[None].to("cpu", copy=True) for x in (search.direction, search.delta))
+                edits[search.prompts] = Edit({self.module: LowRank(*factors)})
+                bar.update()
+        return [edits[own] for own in prompts]

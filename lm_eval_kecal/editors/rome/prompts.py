@@ -1,0 +1,81 @@
+"""The token sequences on which ROME fits a fact."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from lm_eval_kecal.engine.decoder import Decoder
+from lm_eval_kecal.engine.memory import Memory
+from lm_eval_kecal.engine.packing import Pack, Span
+from lm_eval_kecal.errors import InputError
+from lm_eval_kecal.facts import Fact
+
+# ROME's recipe for generating contexts.
+OPENINGS = ("The", "Therefore", "Because", "I", "You")
+TOP_K = 5
+
+
+class Row(NamedTuple):
+    tokens: list[int]
+    # The index of the subject's last token.
+    subject: int
+
+
+@dataclass(frozen=True, eq=False)
+class Prompts:
+    fact: Fact
+    answer: list[int]
+    # The prompt and all but the answer's last token, in each context. Last, the subject alone:
+    # what the model says after it, its essence, is to stay as it was.
+    rows: list[Row]
+
+    @classmethod
+    def of(cls, fact: Fact, templates: Sequence[str], decoder: Decoder) -> "Prompts":
+        tokenizer = decoder.tokenizer
+        _, answer = tokenizer.encode_pair(fact.prompt, " " + fact.target_new)
+        rows = []
+        for template in templates:
+            lead = template.removesuffix("{}")
+            text = lead + fact.prompt
+            subject = tokenizer.token_before(text, len(lead) + fact.subject_end)
+            rows.append(Row(tokenizer.encode(text) + answer[:-1], subject))
+        essence = tokenizer.encode(fact.subject)
+        rows.append(Row(essence, len(essence) - 1))
+        if (length := max(len(row.tokens) for row in rows)) > decoder.max_length:
+            raise InputError(
+                f"The fact {fact!s:.200} takes {length} tokens in ROME's longest context, but the "
+                f"model's window holds {decoder.max_length}. Shorten it or raise max_length."
+            )
+        return cls(fact, answer, rows)
+
+    @property
+    def all_tokens(self) -> int:
+        return sum(len(row.tokens) for row in self.rows)
+
+    @property
+    def live_tokens(self) -> int:
+        return sum(len(row.tokens) - row.subject for row in self.rows)
+
+
+def generate_templates(decoder: Decoder, shapes: Sequence[tuple[int, int]], seed: int) -> list[str]:
+    """The bare prompt, and for each (length, count) that many contexts sampled from the model."""
+    random = torch.Generator().manual_seed(seed)
+    tokenizer = decoder.tokenizer
+    templates = ["{}"]
+    for length, count in shapes:
+        texts = [tokenizer.encode(OPENINGS[index % len(OPENINGS)]) for index in range(count)]
+        memory, spans = Memory(), [Span(list(text)) for text in texts]
+        for _ in range(length - min(map(len, texts))):
+            pack = Pack(spans, decoder.device, memory, remember=True)
+            last = decoder.hidden(pack)[[end - 1 for end in pack.starts[1:]]]
+            logits, candidates = (x.cpu() for x in decoder.logits(last).topk(TOP_K))
+            drawn = candidates.gather(1, logits.softmax(-1).multinomial(1, generator=random))
+            spans = [Span(*pair) for pair in zip(drawn.tolist(), pack.slots, strict=True)]
+            for text, span in zip(texts, spans, strict=True):
+                text += span.tokens
+        for text in texts:
+            context = tokenizer.backend.decode(text[:length], skip_special_tokens=True)
+            templates.append(context.replace("{", "").replace("}", "") + ". {}")
+    return templates

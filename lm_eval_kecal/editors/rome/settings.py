@@ -1,0 +1,65 @@
+"""ROME's settings, and their defaults for each model."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator
+
+from lm_eval_kecal.architectures import Architecture
+from lm_eval_kecal.editors.base import Settings
+
+Count = Annotated[int, Field(ge=1, le=1000)]
+
+
+class RomeSettings(Settings):
+    layer: int = Field(ge=0)
+    variant: Literal["guarded", "r-rome", "easyedit"] = "guarded"
+    # As EasyEdit counts them: the loss is taken this often, and Adam moves between two.
+    steps: int = Field(40, ge=2)
+    lr: Annotated[float, Field(gt=0)] | Literal["auto"] = "auto"
+    clip: float = Field(4, gt=0)
+    kl_weight: float = Field(0.0625, ge=0)
+    decay: float = Field(0.5, ge=0)
+    stop_loss: float = Field(0.05, ge=0)
+    # Model-written. None has the model generate them, by `context_lengths` and `seed`.
+    context_templates: tuple[str, ...] | None = (
+        "{}",
+        "It was a long day. {}",
+        "Therefore, we can say this. {}",
+    )
+    context_lengths: tuple[tuple[Count, Count], ...] = ((5, 10), (10, 10))
+    seed: int = Field(0, ge=0, lt=2**63)
+
+    @field_validator("context_templates")
+    @classmethod
+    def _lead_into_the_prompt(cls, templates: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        if templates is not None and (
+            templates[:1] != ("{}",) or not all(text.endswith("{}") for text in templates)
+        ):
+            raise ValueError('each must end in {}, and the first must be "{}" alone')
+        return templates
+
+
+# Models go by their shape, which also holds for a local folder and for a fine-tuned copy.
+# Tuned on training facts with benchmarks/tune.py.
+TUNED: dict[Architecture, dict[str, Any]] = {
+    Architecture("gpt2", 12, 768): {"layer": 3},
+    Architecture("llama", 30, 576): {"layer": 6, "clip": 8},  # SmolLM2-135M
+}
+
+# From hparams/ROME in zjunlp/EasyEdit.
+_GPT = {"steps": 20, "lr": 0.5, "decay": 0.5, "context_templates": None}
+_LLAMA = _GPT | {"layer": 5, "steps": 25, "decay": 1e-3}
+PUBLISHED: dict[Architecture, dict[str, Any]] = {
+    Architecture("gpt2", 48, 1600): _GPT | {"layer": 17},  # GPT-2 XL
+    Architecture("gptj", 28, 4096): _GPT | {"layer": 5},  # GPT-J-6B
+    Architecture("llama", 32, 4096): _LLAMA,  # Llama-2-7B, Llama-3-8B
+    Architecture("llama", 28, 3072): _LLAMA,  # Llama-3.2-3B
+    Architecture("mistral", 32, 4096): _LLAMA,  # Mistral-7B
+    Architecture("qwen2", 28, 3584): _LLAMA,  # Qwen2-7B, Qwen2.5-7B
+}
+
+
+def default_settings(architecture: Architecture) -> dict[str, Any]:
+    # An early-middle block. The width enters through lr="auto".
+    by_rule = {"layer": architecture.depth // 5, "clip": 8}
+    return (TUNED | PUBLISHED).get(architecture, by_rule)

@@ -1,0 +1,111 @@
+"""What ROME takes from the unedited model before its search: the key, and all that stays fixed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lm_eval_kecal.editors.rome.prompts import Prompts
+from lm_eval_kecal.editors.rome.settings import RomeSettings
+from lm_eval_kecal.engine.decoder import Decoder, MlpTrace
+from lm_eval_kecal.engine.memory import Memory
+from lm_eval_kecal.engine.packing import Pack, Span
+
+# Added to the key covariance's diagonal, as a share of the subject key's squared norm.
+RIDGE = 0.01
+
+
+@dataclass(eq=False)
+class Search:
+    """One fact's search. Its edit adds `delta` times each token's key projected on `direction`."""
+
+    prompts: Prompts
+    direction: Tensor
+    # The live tokens of each prompt, from the subject's last one on, and their residual stream.
+    spans: list[Span]
+    residual: Tensor
+    # How much of delta each live token gets.
+    shares: Tensor
+    value_norm: Tensor
+    essence_log_probs: Tensor
+    # Rows: delta, and Adam's two moments.
+    state: Tensor
+    step: int = 0
+
+    @property
+    def delta(self) -> Tensor:
+        return self.state[0]
+
+
+def start_searches(
+    decoder: Decoder, facts: Sequence[Prompts], settings: RomeSettings, memory: Memory
+) -> list[Search]:
+    """Leaves the tokens before each subject's last in `memory`."""
+    spans = [Span(row.tokens) for prompts in facts for row in prompts.rows]
+    pack = Pack(spans, decoder.device, memory, remember=True)
+    trace = decoder.trace(pack, settings.layer)
+    places = iter(zip(pack.starts, pack.slots, strict=False))
+    by_fact = [[next(places) for _ in prompts.rows] for prompts in facts]
+    last_tokens = [start + len(slots) - 1 for *_, (start, slots) in by_fact]
+    essences = decoder.logits(trace.hidden[last_tokens]).log_softmax(-1)
+    return [
+        _start(prompts, own, essence, trace, settings.variant, memory)
+        for prompts, own, essence in zip(facts, by_fact, essences, strict=True)
+    ]
+
+
+def _start(
+    prompts: Prompts,
+    places: list[tuple[int, list[int]]],
+    essence_log_probs: Tensor,
+    trace: MlpTrace,
+    variant: str,
+    memory: Memory,
+) -> Search:
+    spans, subjects = [], []
+    earlier: list[int] = []
+    live: list[int] = []
+    for row, (start, slots) in zip(prompts.rows, places, strict=True):
+        spans.append(Span(row.tokens[row.subject :], slots[: row.subject]))
+        memory.release(slots[row.subject :])
+        subjects.append(start + row.subject)
+        live += range(subjects[-1], start + len(row.tokens))
+        if row is not prompts.rows[-1]:
+            earlier += range(start, subjects[-1])
+
+    subject_keys = trace.keys[subjects[:-1]].float()
+    key = subject_keys.mean(0)
+    value_norms = trace.values[subjects[:-1]].float().norm(dim=-1)
+    if variant == "guarded":
+        u = _over_covariance(
+            key, trace.keys[earlier], RIDGE * subject_keys.square().sum(1).median()
+        )
+        direction = u / (key @ u)
+        # The search sees the edit as it will act, on the tokens after the subject too.
+        shares = trace.keys[live].float() @ direction
+        # A text's first token has outsized activations, and the subject may be that token.
+        value_norm = value_norms.median()
+    else:
+        direction = key / (key @ (subject_keys[0] if variant == "easyedit" else key))
+        shares = key.new_tensor([token in subjects for token in live])
+        value_norm = value_norms[0]
+    return Search(
+        prompts=prompts,
+        direction=direction,
+        spans=spans,
+        residual=trace.residual[live],
+        shares=shares,
+        value_norm=value_norm,
+        essence_log_probs=essence_log_probs.clone(),
+        state=key.new_zeros(3, trace.residual.shape[1]),
+    )
+
+
+def _over_covariance(key: Tensor, others: Tensor, ridge: Tensor) -> Tensor:
+    """The paper's C⁻¹k up to scale, for C = othersᵀ others + ridge · I, by Woodbury's identity."""
+    others, precise = others.double(), key.double()
+    gram = others @ others.T
+    gram.diagonal().add_(ridge)
+    weights = torch.linalg.solve_ex(gram, others @ precise).result
+    return (precise - others.T @ weights).float()

@@ -1,0 +1,1 @@
+"""Runs a transformers decoder on many short sequences without padding or repeated work."""

@@ -1,0 +1,187 @@
+"""Many sequences in one row of tokens.
+
+Everything but attention treats tokens one by one, so it runs on the packed row with no padding.
+Attention, which transformers lets us replace, sets the sequences apart again.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, groupby
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+from lm_eval_kecal.engine.memory import BLANK, Memory
+
+ATTENTION = "kecal_packed"
+
+
+class Span(NamedTuple):
+    """Tokens to compute, after the remembered tokens whose slots are `past`."""
+
+    tokens: Sequence[int]
+    past: Sequence[int] = ()
+
+
+@dataclass
+class _Bucket:
+    """Spans of similar length, padded to one shape for attention."""
+
+    rows: int
+    width: int
+    keys: int
+    # (rows, width): how far each query may look.
+    positions: Tensor
+    has_past: bool
+
+
+class Pack:
+    """The layout of one forward pass. With `remember`, its tokens go into `memory`."""
+
+    def __init__(
+        self,
+        spans: Sequence[Span],
+        device: torch.device,
+        memory: Memory | None = None,
+        remember: bool = False,
+    ) -> None:
+        def tensor(values: Sequence[Any]) -> Tensor:
+            return torch.tensor(values, dtype=torch.long, device=device)
+
+        self.lengths = [len(span.tokens) for span in spans]
+        self.starts = list(accumulate(self.lengths, initial=0))
+        self.tokens = tensor([token for span in spans for token in span.tokens])
+        self.positions = tensor([len(s.past) + i for s in spans for i in range(len(s.tokens))])
+        self._memory = memory or Memory()
+        fresh = self._memory.reserve(len(self.tokens)) if remember else []
+        self._fresh = tensor(fresh) if remember else None
+        # For each span, the `past` of a span that continues it.
+        self.slots = [
+            [*span.past, *fresh[start : start + len(span.tokens)]]
+            for span, start in zip(spans, self.starts, strict=False)
+        ]
+
+        def size_class(index: int) -> int:
+            return (self.lengths[index] - 1).bit_length()
+
+        self._buckets: list[_Bucket] = []
+        self._masks: dict[tuple[Any, ...], Tensor] = {}
+        # Where each token goes among the padded queries and keys, and what else the keys hold.
+        query_places, key_places = [0] * len(self.tokens), [0] * len(self.tokens)
+        past_slots: list[int] = []
+        queries = 0
+        in_order = sorted((i for i, length in enumerate(self.lengths) if length), key=size_class)
+        for _, group in groupby(in_order, size_class):
+            members = list(group)
+            width = max(self.lengths[i] for i in members)
+            keys = max(self.lengths[i] + len(spans[i].past) for i in members)
+            for index in members:
+                length, past = self.lengths[index], spans[index].past
+                own = slice(self.starts[index], self.starts[index + 1])
+                first_key = len(past_slots) + len(past)
+                query_places[own] = range(queries, queries + length)
+                key_places[own] = range(first_key, first_key + length)
+                past_slots += [*past, *[BLANK] * (keys - len(past))]
+                queries += width
+            pasts = [len(spans[i].past) for i in members]
+            positions = (tensor(pasts)[:, None] + tensor(range(width))).clamp(max=keys - 1)
+            self._buckets.append(_Bucket(len(members), width, keys, positions, any(pasts)))
+        self._query_places, self._key_places = tensor(query_places), tensor(key_places)
+        self._past_slots = tensor(past_slots)
+
+    def attend(
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+    ) -> Tensor:
+        """Attention over tensors of shape (tokens, heads, head width)."""
+        device = query.device
+        if self._fresh is not None:
+            self._memory.write(layer, self._fresh.to(device), key, value)
+        if any(bucket.has_past for bucket in self._buckets):
+            keys, values = self._memory.read(layer, self._past_slots.to(device))
+        else:
+            keys, values = (x.new_zeros(len(self._past_slots), *x.shape[1:]) for x in (key, value))
+        query_counts = [bucket.rows * bucket.width for bucket in self._buckets]
+        key_counts = [bucket.rows * bucket.keys for bucket in self._buckets]
+        query_places, key_places = self._query_places.to(device), self._key_places.to(device)
+        queries = query.new_zeros(sum(query_counts), *query.shape[1:])
+        outputs = [
+            self._attend_within(index, *padded, scale=scale, window=window)
+            for index, padded in enumerate(
+                zip(
+                    queries.index_copy_(0, query_places, query).split(query_counts),
+                    keys.index_copy_(0, key_places, key).split(key_counts),
+                    values.index_copy_(0, key_places, value).split(key_counts),
+                    strict=True,
+                )
+            )
+        ]
+        return torch.cat(outputs).index_select(0, query_places)
+
+    def _attend_within(
+        self,
+        index: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+    ) -> Tensor:
+        bucket = self._buckets[index]
+        heads, key_heads = query.shape[1], key.shape[1]
+        key, value = (x.unflatten(0, (bucket.rows, -1)).transpose(1, 2) for x in (key, value))
+        query = query.unflatten(0, (bucket.rows, -1)).transpose(1, 2)
+        if not bucket.has_past and bucket.keys <= (window or bucket.keys):
+            output = scaled_dot_product_attention(
+                query, key, value, is_causal=True, scale=scale, enable_gqa=heads != key_heads
+            )
+        else:
+            # Heads that share their keys become one longer query, so no key is copied.
+            sharing = heads // key_heads
+            mask = self._mask(index, sharing, window, query)
+            output = scaled_dot_product_attention(
+                query.reshape(bucket.rows, key_heads, sharing * bucket.width, -1),
+                key,
+                value,
+                attn_mask=mask,
+                scale=scale,
+            ).reshape(bucket.rows, heads, bucket.width, -1)
+        return output.transpose(1, 2).flatten(0, 1)
+
+    def _mask(self, index: int, sharing: int, window: int | None, like: Tensor) -> Tensor:
+        name = (index, sharing, window, like.device, like.dtype)
+        if name not in self._masks:
+            bucket = self._buckets[index]
+            positions = bucket.positions.to(like.device).repeat(1, sharing)[:, None, :, None]
+            behind = positions - torch.arange(bucket.keys, device=like.device)
+            hidden = (behind < 0) | (behind >= (window or bucket.keys))
+            self._masks[name] = like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+        return self._masks[name]
+
+
+def _packed_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    kecal_pack: Pack,
+    scaling: float,
+    sliding_window: int | None = None,
+    **unused: Any,
+) -> tuple[Tensor, None]:
+    layer: Any = module.layer_idx
+    query, key, value = (x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value))
+    return kecal_pack.attend(layer, query, key, value, scaling, sliding_window)[None], None
+
+
+AttentionInterface.register(ATTENTION, _packed_attention)

@@ -1,0 +1,40 @@
+"""Text to tokens, split between prompt and answer as lm-eval's `hf` splits them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from lm_eval_kecal.errors import InputError
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    backend: PreTrainedTokenizerBase
+    # None leaves it to the tokenizer.
+    add_bos_token: bool | None = None
+
+    def encode(self, text: str) -> list[int]:
+        return self._encoding(text)["input_ids"]
+
+    def encode_pair(self, context: str, answer: str) -> tuple[list[int], list[int]]:
+        """The context's own tokens, and those of the whole text that come after as many."""
+        context_tokens = self.encode(context.rstrip())
+        answer_tokens = self.encode(context + answer)[len(context_tokens) :]
+        if not answer_tokens:
+            raise InputError(
+                f"The answer {answer!r} gets no token of its own after {context[-80:]!r}. Reword it."
+            )
+        return context_tokens, answer_tokens
+
+    def token_before(self, text: str, offset: int) -> int:
+        """The index of the last token that holds a character before `offset`."""
+        if not self.backend.is_fast:
+            raise InputError("Finding a subject takes a fast tokenizer: use_fast_tokenizer=True.")
+        spans = self._encoding(text, return_offsets_mapping=True)["offset_mapping"]
+        return max(index for index, (start, end) in enumerate(spans) if start < min(offset, end))
+
+    def _encoding(self, text: str, **options: bool) -> Any:
+        bos = self.backend.bos_token
+        special = self.add_bos_token is not False and not (bos and text.startswith(bos))
+        return self.backend(text, add_special_tokens=special, verbose=False, **options)

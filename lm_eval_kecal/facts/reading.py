@@ -1,0 +1,91 @@
+"""Reads facts from a JSON file in KnowEdit's layout."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from lm_eval_kecal.errors import InputError
+from lm_eval_kecal.facts.fact import Fact, FactSet, Statement
+from lm_eval_kecal.files import read_bytes
+
+MAX_FILE_MIB = 256
+REQUIRED_FIELDS = ("subject", "prompt", "target_new")
+PARAPHRASE_FIELDS = ("rephrase", "rephrase_prompt", "paraphrases")
+LAYOUT = 'a JSON list of objects with "subject", "prompt" and "target_new"'
+
+
+def read_facts(path: Path, name: str | None = None) -> FactSet:
+    content = read_bytes(path, MAX_FILE_MIB)
+    try:
+        # Numbers stay as they were typed: 1.50 is an answer, not a quantity.
+        records = json.loads(content, parse_int=str, parse_float=str, object_pairs_hook=_object)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"Cannot read {path}: {error}. Save it in UTF-8 as {LAYOUT}.") from None
+    if not isinstance(records, list) or not records:
+        raise InputError(f"{path} holds no list of facts. Save it as {LAYOUT}.")
+    facts = []
+    for index, record in enumerate(records):
+        try:
+            facts.append(_fact(record))
+        except InputError as error:
+            raise InputError(f"{path}, record {index} (counting from 0): {error}") from None
+    return FactSet(name or str(path), hashlib.sha256(content).hexdigest(), tuple(facts))
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        if fields.setdefault(key.strip().lower(), value) != value:
+            raise ValueError(f"one object has two values for {key!r}, the second {value!r:.80}")
+    return fields
+
+
+def _fact(record: Any) -> Fact:
+    if not isinstance(record, dict):
+        raise InputError(f"{record!r:.80} is not an object. The file must be {LAYOUT}.")
+    if missing := [name for name in REQUIRED_FIELDS if name not in record]:
+        raise InputError(f"It lacks {', '.join(missing)}. The file must be {LAYOUT}.")
+    subject, prompt, target_new = (_text(record[name], name) for name in REQUIRED_FIELDS)
+    paraphrases = [text for name in PARAPHRASE_FIELDS for text in _texts(record.get(name), name)]
+
+    def filled(text: str) -> str:
+        return text if "{}" in subject else text.replace("{}", subject)
+
+    return Fact(
+        subject=subject,
+        prompt=filled(prompt),
+        target_new=target_new,
+        ground_truth=_first_answer(record) or None,
+        paraphrases=tuple(map(filled, paraphrases)),
+        alias_prompts=tuple(s.prompt for s in _probes(record, "portability", "subject_aliasing")),
+        unrelated=_probes(record, "locality", "relation_specificity"),
+    )
+
+
+def _text(value: Any, field: str) -> str:
+    if not isinstance(value, str | None):
+        raise InputError(f"Its {field} is {value!r:.80}. Write it as one text, in quotes.")
+    return (value or "").strip()
+
+
+def _texts(value: Any, field: str) -> list[str]:
+    """One text, a list of them, or lists of aliases."""
+    if isinstance(value, list):
+        return [text for item in value for text in _texts(item, field)]
+    return [text] if (text := _text(value, field)) else []
+
+
+def _first_answer(record: dict[str, Any]) -> str:
+    return next(iter(_texts(record.get("ground_truth"), "ground_truth")), "")
+
+
+def _probes(record: dict[str, Any], group: str, kind: str) -> tuple[Statement, ...]:
+    try:
+        probes = (record.get(group) or {}).get(kind) or []
+        statements = [Statement(_text(p["prompt"], "prompt"), _first_answer(p)) for p in probes]
+    except (AttributeError, KeyError, TypeError):
+        raise InputError(
+            f'Write its {group} as {{"{kind}": [{{"prompt": ..., "ground_truth": ...}}]}}.'
+        ) from None
+    return tuple(statement for statement in statements if all(statement))

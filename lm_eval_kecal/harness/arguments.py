@@ -1,0 +1,91 @@
+"""The model arguments that `edited-hf` adds to `hf`'s, checked before any model loads."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from inspect import signature
+from typing import Any
+
+from lm_eval_kecal.calibration import check_bins
+from lm_eval_kecal.editors import editor_type
+from lm_eval_kecal.errors import InputError, unknown
+from lm_eval_kecal.facts import FactSet, load_facts, sources
+from lm_eval_kecal.scoring import CONFIDENCES
+
+DEFAULTS = {
+    "editor": "rome",
+    "hparams": None,
+    "facts": None,
+    "train_facts": None,
+    "mode": "single",
+    "confidence": "answer",
+    "bins": 10,
+}
+SETTING = "editor."
+
+
+@dataclass(frozen=True)
+class Arguments:
+    editor: str
+    settings: dict[str, Any]
+    hparams: str | None
+    facts: FactSet | None
+    train_facts: str | None
+    confidence: str
+    bins: int
+
+    @classmethod
+    def split(cls, model_args: Mapping[str, Any]) -> tuple["Arguments", dict[str, Any]]:
+        """Ours, and the rest."""
+        # lm-eval leaves the space of "a=1, b=2" in the key.
+        rest = {key.strip(): value for key, value in model_args.items()}
+        own = {key: rest.pop(key, default) for key, default in DEFAULTS.items()}
+        settings = {k.removeprefix(SETTING): rest.pop(k) for k in [*rest] if k.startswith(SETTING)}
+        # lm-eval reads editor=none as None.
+        editor = editor_type(str(own["editor"]))
+        if own["mode"] != "single":
+            raise unknown("mode", own["mode"], ["single"])
+        if own["confidence"] not in CONFIDENCES:
+            raise unknown("confidence", own["confidence"], CONFIDENCES)
+        check_bins(own["bins"])
+        if misplaced := sorted(rest.keys() & editor.settings_type.model_fields.keys()):
+            raise InputError(
+                f"{misplaced[0]} is the editor's setting: write editor.{misplaced[0]}."
+            )
+        if rest.get("tp_plan") is not None:
+            raise InputError("A tensor-parallel model cannot be edited. Take tp_plan out.")
+        hparams, facts, train_facts = (
+            _path(own, key) for key in ("hparams", "facts", "train_facts")
+        )
+        if facts is None and (copy := sources.local_copy(sources.DEFAULT)) and copy.is_file():
+            # The tasks read their own facts, but only after the model has loaded.
+            load_facts(sources.DEFAULT)
+        arguments = cls(
+            editor=editor.name,
+            settings=settings,
+            hparams=hparams,
+            facts=None if facts is None else load_facts(facts),
+            train_facts=train_facts,
+            confidence=own["confidence"],
+            bins=own["bins"],
+        )
+        return arguments, rest
+
+
+def _path(arguments: Mapping[str, Any], key: str) -> str | None:
+    if arguments[key] == "":
+        raise InputError(f"{key}= is empty. Give it a value, or leave it out.")
+    return None if arguments[key] is None else str(arguments[key])
+
+
+@contextmanager
+def explaining_unknown_arguments(stock_model: type) -> Iterator[None]:
+    """`hf` hands what it does not know to transformers, so only a failure there shows a typo."""
+    try:
+        yield
+    except TypeError as error:
+        if not (found := re.search(r"unexpected keyword argument '(.+?)'", str(error))):
+            raise
+        stock = [name for name in signature(stock_model).parameters if name != "kwargs"]
+        raise unknown("model argument", found[1], [*DEFAULTS, f"{SETTING}NAME", *stock]) from error

@@ -1,0 +1,206 @@
+"""The task behind every YAML file in tasks/."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import datasets
+from lm_eval.api.instance import Instance
+from lm_eval.api.metrics import mean
+from lm_eval.api.task import ConfigurableTask
+
+from lm_eval_kecal import calibration
+from lm_eval_kecal.errors import InputError, unknown
+from lm_eval_kecal.facts import Fact, FactSet, load_facts
+from lm_eval_kecal.harness.aggregation import Calibration
+
+if TYPE_CHECKING:
+    from lm_eval_kecal.experiment import Answer, Experiment, Question
+
+Doc = dict[str, Any]
+
+QUERIES = ("prompt", "paraphrase")
+HIGHER_IS_BETTER = {"acc": True, "token_acc": True, "ece": False, "ace": False, "collapsed": False}
+# The right answers of few-shot examples are the true ones, so that they teach no false fact.
+FEWSHOT_TARGET = "ground_truth"
+
+
+@dataclass
+class FactRequest(Instance):
+    question: "Question | None" = None
+
+
+class Response(tuple[float, bool]):
+    """(loglikelihood, is_greedy) to lm-eval, and the whole answer to our task."""
+
+    answer: "Answer"
+
+
+class FactTask(ConfigurableTask):
+    """`dataset_path` names the facts, and `doc_to_text` which of QUERIES is asked."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        config = {key: value for key, value in config.items() if key != "class"}
+        if config.get("doc_to_text") not in QUERIES:
+            raise unknown("doc_to_text", config.get("doc_to_text"), QUERIES)
+        self._experiment: Experiment | None = None
+        super().__init__(
+            config=config
+            | {
+                "output_type": "loglikelihood",
+                "test_split": "test",
+                "doc_to_target": "target",
+                "metric_list": [],
+                "fewshot_config": {"samples": [], "doc_to_target": FEWSHOT_TARGET},
+            }
+        )
+        del self.dataset, self.task_docs
+
+    def download(self, *args: Any, **kwargs: Any) -> None:
+        # The base class wants to see a document. Which facts to read is known only from the model.
+        blank = dict.fromkeys(self._doc(0, Fact("-", "-", "-")), "")
+        self.dataset = {"test": datasets.Dataset.from_list([blank])}
+
+    @cached_property
+    def dataset(self) -> dict[str, Any]:
+        return {"test": [self._doc(index, fact) for index, fact in enumerate(self.fact_set.facts)]}
+
+    @cached_property
+    def task_docs(self) -> list[Doc]:
+        return self.eval_docs
+
+    @cached_property
+    def fact_set(self) -> FactSet:
+        return load_facts(str((self.config.metadata or {}).get("facts") or self.DATASET_PATH))
+
+    @property
+    def experiment(self) -> "Experiment":
+        if self._experiment is None:
+            raise InputError(f"Run {self.task_name} through lm_eval, simple_evaluate or evaluate.")
+        return self._experiment
+
+    def bind(self, experiment: "Experiment") -> None:
+        self._experiment = experiment
+        for stale in ("dataset", "task_docs", "fact_set"):
+            vars(self).pop(stale, None)
+        if experiment.facts is not None:
+            self.fact_set = experiment.facts
+        name = self.fact_set.name
+        self.config.task_alias = self.task_name + (
+            "" if name == self.DATASET_PATH else f" (facts={name})"
+        )
+        self.config.metadata = (self.config.metadata or {}) | {
+            "kecal": experiment.describe(self.fact_set)
+        }
+        if self.config.num_fewshot:
+            self._draw_examples_from(experiment.training(self.fact_set))
+
+    def _draw_examples_from(self, training: list[Fact]) -> None:
+        docs = [self._doc(index, fact) for index, fact in enumerate(training) if fact.ground_truth]
+        if len(docs) < self.config.num_fewshot:
+            raise InputError(
+                f"Only {len(docs)} training facts have an old answer. Lower --num_fewshot, "
+                "or give train_facts a larger file."
+            )
+        self.sampler.replace_df(
+            [doc | {"paraphrase": doc["paraphrase"] or doc["prompt"]} for doc in docs]
+        )
+
+    def _doc(self, index: int, fact: Fact) -> Doc:
+        unedited = self._experiment is not None and not self._experiment.edits
+        return {
+            "index": index,
+            "subject": fact.subject,
+            "prompt": fact.prompt,
+            "paraphrase": next(iter(fact.paraphrases), None),
+            "target_new": fact.target_new,
+            "ground_truth": fact.ground_truth,
+            "target": fact.ground_truth if unedited else fact.target_new,
+        }
+
+    # The base class takes an answer such as "[1]" for a list, so the fields are read as they are.
+    def doc_to_target(self, doc: Doc, doc_to_target: str | None = None) -> str:
+        return doc[doc_to_target or "target"]
+
+    def doc_to_text(self, doc: Doc, doc_to_text: str | None = None) -> str:
+        text = doc[self.config.doc_to_text]
+        if text is None:
+            raise InputError(
+                f"{self._name(doc)} has no paraphrase, which {self.task_name} asks. "
+                'Add "rephrase" to it, or run only the task of original prompts.'
+            )
+        return text
+
+    def _name(self, doc: Doc) -> str:
+        return f"The fact {self.fact_set.facts[doc['index']]} (record {doc['index']})"
+
+    def build_all_requests(self, **options: Any) -> None:
+        # Cached requests are keyed by the task's name, whatever the facts and the editor were.
+        options |= {"cache_requests": False, "rewrite_requests_cache": False}
+        # In a chat, the reply opens with the prompt. The answer then follows it after a space, as
+        # it did when it was edited in; at the start of a reply it would be other tokens.
+        opening = self.config.doc_to_text if options.get("apply_chat_template") else None
+        self.config.gen_prefix = self.fewshot_cfg.gen_prefix = opening
+        super().build_all_requests(**options)
+
+    def construct_requests(self, doc: Doc, ctx: str, **options: Any) -> list[FactRequest]:
+        from lm_eval_kecal.experiment import Question
+
+        if doc["target"] is None:
+            raise InputError(
+                f"{self._name(doc)} has no old answer, which is the right one with editor=none. "
+                'Add "ground_truth" to it.'
+            )
+        fact = self.fact_set.facts[doc["index"]]
+        query = self.doc_to_text(doc)
+        lead, found, rest = ctx.rpartition(query)
+        if not found or rest:
+            raise InputError(f"The chat template changed the prompt {query!r}. Run without it.")
+        answers = [(doc["target"], self.experiment.edits), (fact.ground_truth, False)]
+        return [
+            FactRequest(
+                request_type="loglikelihood",
+                doc=doc,
+                arguments=(ctx, f" {answer}"),
+                idx=index,
+                metadata=options["metadata"],
+                question=Question(self.fact_set, fact, query, f" {answer}", edited, lead),
+            )
+            for index, (answer, edited) in enumerate(answers)
+            if answer is not None
+        ]
+
+    def process_results(self, doc: Doc, results: list[Response]) -> dict[str, Any]:
+        after, *before = (response.answer for response in results)
+        # lm-eval logs the document with each sample, and averages everything returned here.
+        doc["said"] = after.score.said
+        metrics = self._metrics(after) | {"token_acc": after.score.token_accuracy}
+        if after.collapsed is not None:
+            metrics["collapsed"] = float(after.collapsed)
+        if before:
+            doc["pre_said"] = before[0].score.said
+            metrics |= {f"pre_{name}": value for name, value in self._metrics(before[0]).items()}
+            metrics["mcs_shift"] = metrics["mcs"] - metrics["pre_mcs"]
+        return metrics
+
+    def _metrics(self, answer: "Answer") -> dict[str, Any]:
+        confidence, correct = answer.score.outcome(self.experiment.confidence)
+        pair = (confidence, float(correct))
+        # MCS is a plain mean, so its standard error, and the paired one of its shift, are exact.
+        gap = confidence - correct
+        return {"acc": float(correct), "conf": confidence, "ece": pair, "ace": pair, "mcs": gap}
+
+    def aggregation(self) -> dict[str, Any]:
+        bins = self.experiment.bins
+        both = dict.fromkeys(("acc", "conf", "mcs"), mean) | {
+            "ece": Calibration(calibration.ece, bins),
+            "ace": Calibration(calibration.ace, bins),
+        }
+        return _and_before(both) | dict.fromkeys(("token_acc", "collapsed", "mcs_shift"), mean)
+
+    def higher_is_better(self) -> dict[str, bool]:
+        return {n: v for n, v in _and_before(HIGHER_IS_BETTER).items() if n in self.aggregation()}
+
+
+def _and_before(by_metric: dict[str, Any]) -> dict[str, Any]:
+    return by_metric | {f"pre_{name}": value for name, value in by_metric.items()}
