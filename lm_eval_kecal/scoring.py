@@ -3,8 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from os.path import commonprefix
-from typing import Any
+from itertools import takewhile
 
 import torch
 from torch import Tensor
@@ -90,8 +89,8 @@ class _Tree:
     def __init__(self, branches: list[_Branch]) -> None:
         self.branches = branches
         self.edit = branches[0].probe.edit
-        contexts: Any = [branch.context[:-1] for branch in branches]
-        self.trunk: list[int] = list(commonprefix(contexts))
+        columns = zip(*(branch.context[:-1] for branch in branches), strict=False)
+        self.trunk = [tokens[0] for tokens in takewhile(lambda t: len(set(t)) == 1, columns)]
 
     def size(self) -> int:
         own = sum(len(b.context) + len(b.answer) - len(self.trunk) for b in self.branches)

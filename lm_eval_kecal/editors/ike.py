@@ -1,7 +1,7 @@
 """IKE (Zheng et al. 2023): the fact goes into the prompt, behind demonstrations of its use."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from pydantic import Field
 
@@ -12,6 +12,9 @@ from lm_eval_kecal.editors.retrieval import by_nearness
 from lm_eval_kecal.engine.decoder import Decoder
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.facts import Fact, Statement
+
+# On training facts, with benchmarks/tune.py: GPT-2 copies less well behind more demonstrations.
+TUNED = {Architecture("gpt2", 12, 768): {"demonstrations": 4}}
 
 
 class IkeSettings(Settings):
@@ -42,6 +45,10 @@ class Ike(Editor[IkeSettings]):
         if not any(weights.values()):
             raise InputError("One of copy_weight, update_weight and retain_weight must be above 0.")
         self._kinds = _interleaved(weights, settings.demonstrations)
+
+    @classmethod
+    def defaults(cls, architecture: Architecture) -> dict[str, Any]:
+        return TUNED.get(architecture, {})
 
     def fit(
         self, decoder: Decoder, facts: Sequence[Fact], training: Sequence[Fact] = ()

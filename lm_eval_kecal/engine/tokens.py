@@ -23,7 +23,7 @@ class Tokenizer:
         answer_tokens = self.encode(context + answer)[len(context_tokens) :]
         if not answer_tokens:
             raise InputError(
-                f"The answer {answer!r} gets no token of its own after {context[-80:]!r}. Reword it."
+                f"The answer {answer!r} gets no token after {context[-80:]!r}. Reword it."
             )
         return context_tokens, answer_tokens
 

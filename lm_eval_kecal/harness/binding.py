@@ -6,8 +6,10 @@ from collections.abc import Callable, MutableMapping
 from typing import Any
 
 from lm_eval.api.model import CachingLM
+from lm_eval.api.task import ConfigurableTask
 
 from lm_eval_kecal.errors import InputError
+from lm_eval_kecal.harness.aggregation import outcome
 from lm_eval_kecal.harness.task import FactTask
 
 # The mean of these over tasks is not their value over the tasks' samples.
@@ -24,6 +26,8 @@ def bind(arguments: MutableMapping[str, Any], unnest: Callable[[Any], Any]) -> N
     else:
         groups, tasks = unnest(loaded)
     fact_tasks = {name: task for name, task in tasks.items() if isinstance(task, FactTask)}
+    for name in tasks.keys() - fact_tasks.keys():
+        _refuse_dropped_metrics(name, tasks[name])
     cached = isinstance(arguments["lm"], CachingLM)
     lm = arguments["lm"].lm if cached else arguments["lm"]
 
@@ -54,3 +58,17 @@ def bind(arguments: MutableMapping[str, Any], unnest: Callable[[Any], Any]) -> N
         # lm-eval takes the documents in the data's order but labels them in the order given.
         ordered = {name: sorted(set(samples[name])) for name in fact_tasks if samples.get(name)}
         arguments["samples"] = samples | ordered
+
+
+def _refuse_dropped_metrics(name: str, task: Any) -> None:
+    """lm-eval's own `process_results` skips the metrics that it does not know."""
+    stock = type(task).process_results is ConfigurableTask.process_results
+    if stock and task.config.process_results is None:
+        listed = [
+            metric for metric, function in task._metric_fn_list.items() if function is outcome
+        ]
+        if listed:
+            raise InputError(
+                f"{name} lists {', '.join(listed)}, which lm-eval would leave out. Give the task a "
+                "process_results that returns (confidence, correct) under each such name."
+            )

@@ -1,0 +1,149 @@
+"""Time editing plus scoring beside EasyEdit: one machine, one model in float32, the same facts.
+
+    python benchmarks/versus_easyedit.py rome ~/EasyEdit --python ~/EasyEdit/.venv/bin/python
+
+Both sides score the prompt and the paraphrase before and after each edit. Loading the edited model
+is not timed; all else is, and nothing is cached.
+"""
+
+import argparse
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from statistics import mean
+
+import yaml
+from common import GPT2, both_tasks, hardware, load_decoder, stopwatch
+
+from lm_eval_kecal.architectures import LAYOUTS
+from lm_eval_kecal.editors import make_editor
+from lm_eval_kecal.editors.rome.prompts import generate_templates
+from lm_eval_kecal.experiment import Experiment
+from lm_eval_kecal.facts import load_facts
+
+
+def as_record(fact):
+    return {
+        "subject": fact.subject,
+        "prompt": fact.prompt,
+        "target_new": fact.target_new,
+        "ground_truth": fact.ground_truth,
+        "rephrase": next(iter(fact.paraphrases), None),
+    }
+
+
+def run_easyedit(args, folder, **job):
+    job |= {"clone": str(args.clone.resolve()), "model": args.model}
+    (folder / "job.json").write_text(json.dumps(job))
+    worker = Path(__file__).resolve().with_name("easyedit_worker.py")
+    command = [os.path.abspath(args.python), worker, "job.json", "out.json"]  # noqa: PTH100  (a venv's link must stay a link)
+    subprocess.run(command, cwd=folder, check=True, stdout=sys.stderr)
+    return json.loads((folder / "out.json").read_text())
+
+
+def run_ours(decoder, editor, fact_set, facts):
+    with stopwatch() as watch, decoder:
+        answers = Experiment(editor).answer(decoder, both_tasks(fact_set, facts))
+    pairs = zip(answers[0::4], answers[1::4], strict=True)
+    scores = [[[a.score.loglikelihood, a.score.is_greedy] for a in pair] for pair in pairs]
+    return {"seconds": watch.seconds, "scores": scores}
+
+
+def rome_hparams(args, decoder):
+    """The given file, or else the clone's file for GPT-2 XL or Llama, set for this model."""
+    architecture = decoder.architecture
+    if args.hparams:
+        hparams = yaml.safe_load(args.hparams.read_text())
+    else:
+        name = "gpt2-xl" if architecture.model_type == "gpt2" else "llama-7b"
+        hparams = yaml.safe_load((args.clone / f"hparams/ROME/{name}.yaml").read_text())
+        block = LAYOUTS[architecture.model_type].blocks + ".{}"
+        hparams |= {"v_loss_layer": architecture.depth - 1, "layer_module_tmp": block}
+        if hparams["layers"][0] >= architecture.depth // 2:
+            hparams["layers"] = [architecture.depth // 4]
+    if "context_templates" not in hparams:
+        with decoder:
+            lengths = hparams["context_template_length_params"]
+            hparams["context_templates"] = generate_templates(decoder, lengths, seed=0)
+    numbers = {key: float(hparams[key]) for key in ("v_lr", "v_weight_decay")}
+    return hparams | numbers | {"device": "cpu"}
+
+
+def compare_rome(args, folder, decoder, fact_set, facts):
+    hparams = rome_hparams(args, decoder)
+    (folder / "rome.yaml").write_text(yaml.safe_dump(hparams))
+    same = make_editor("rome", decoder.architecture, hparams=folder / "rome.yaml")
+    return {
+        "EasyEdit": run_easyedit(args, folder, hparams=hparams, facts=list(map(as_record, facts))),
+        "ours, same settings": run_ours(decoder, same, fact_set, facts),
+        "ours, default": run_ours(
+            decoder, make_editor("rome", decoder.architecture), fact_set, facts
+        ),
+    }
+
+
+def compare_ike(args, folder, decoder, fact_set, facts):
+    """EasyEdit retrieves 16 demonstrations, as its files say, and is then given ours to score."""
+    ike = make_editor("ike", decoder.architecture, {"demonstrations": 16})
+    ours = run_ours(decoder, ike, fact_set, facts)
+    training = Experiment(ike).training(fact_set)
+    records = [
+        as_record(fact) | {"demonstrations": edit.demonstrations}
+        for fact, edit in zip(facts, ike.fit(decoder, facts, training), strict=True)
+    ]
+    hparams = {"alg_name": "IKE", "device": "cpu", "k": 16, "results_dir": "results"}
+    theirs = run_easyedit(
+        args,
+        folder,
+        hparams=hparams | {"sentence_model_name": ike.settings.retriever},
+        facts=records,
+        train_facts=list(map(as_record, training)),
+    )
+    scoring = theirs | {"seconds": theirs["seconds"] - theirs["editing_seconds"]}
+    return {"EasyEdit": theirs, "EasyEdit, its retrieval free": scoring, "ours": ours}
+
+
+def report(runs):
+    peer = runs["EasyEdit"]
+    print("| | s a fact | speed | acc, original | acc, paraphrase | both within 0.05 |")
+    print("|---|---|---|---|---|---|")
+    for name, run in runs.items():
+        scores = run["scores"]
+        accuracy = [mean(fact[task][1] for fact in scores) for task in (0, 1)]
+        close = sum(
+            all(abs(a[0] - b[0]) <= 0.05 for a, b in zip(ours, theirs, strict=True))
+            for ours, theirs in zip(scores, peer["scores"], strict=True)
+        )
+        print(
+            f"| {name} | {run['seconds'] / len(scores):.2f} "
+            f"| {peer['seconds'] / run['seconds']:.1f}x | {accuracy[0]:.2f} | {accuracy[1]:.2f} "
+            f"| {close} of {len(scores)} |"
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("editor", choices=["rome", "ike"])
+    parser.add_argument("clone", type=Path, help="your clone of zjunlp/EasyEdit")
+    parser.add_argument("--python", default=sys.executable, help="one with EasyEdit's requirements")
+    parser.add_argument("--model", default=GPT2)
+    parser.add_argument("--hparams", type=Path, help="an EasyEdit hparams file for ROME")
+    parser.add_argument("--facts", type=int, default=24, help="how many test facts to draw")
+    args = parser.parse_args()
+    if not (args.clone / "easyeditor").is_dir():
+        parser.error(f"{args.clone} has no easyeditor folder. Clone github.com/zjunlp/EasyEdit.")
+    fact_set = load_facts("counterfact")
+    facts = random.Random(0).sample(fact_set.facts, args.facts)
+    compare = compare_rome if args.editor == "rome" else compare_ike
+    with tempfile.TemporaryDirectory() as folder:
+        runs = compare(args, Path(folder), load_decoder(args.model), fact_set, facts)
+    print(f"{args.editor} on {args.model}, {len(facts)} facts; {hardware()}")
+    report(runs)
+
+
+if __name__ == "__main__":
+    main()

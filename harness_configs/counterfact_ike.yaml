@@ -1,0 +1,8 @@
+# IKE on all of WikiData_counterfact, original and paraphrased prompts.
+model: edited-hf
+model_args:
+  pretrained: HuggingFaceTB/SmolLM2-135M
+  editor: ike
+tasks: [counterfact]
+output_path: results/counterfact_ike
+log_samples: true

@@ -1,0 +1,89 @@
+"""The slow and obvious way, with stock transformers: what the tests hold the product to."""
+
+import copy
+
+import torch
+from transformers.pytorch_utils import Conv1D
+
+
+def merged(model, edit):
+    model = copy.deepcopy(model)
+    for name, delta in edit.deltas.items():
+        module = model.get_submodule(name)
+        change = (delta.values.T @ delta.keys).to(module.weight.device)
+        module.weight.data += change.T if isinstance(module, Conv1D) else change
+    return model
+
+
+@torch.no_grad()
+def next_log_probs(model, tokens):
+    return model(torch.tensor([tokens], device=model.device)).logits[0].float().log_softmax(-1)
+
+
+def split(tokenizer, context, answer):
+    start = len(tokenizer.encode(context))
+    tokens = tokenizer.encode(context + answer)
+    return tokens[:start], tokens[start:]
+
+
+def loglikelihood(model, tokenizer, context, answer):
+    context, answer = split(tokenizer, context, answer)
+    log_probs = next_log_probs(model, context + answer[:-1])[len(context) - 1 :]
+    return sum(log_probs[index, token].item() for index, token in enumerate(answer))
+
+
+def greedy(model, tokens, length):
+    """The greedy continuation and its log-probabilities, one whole forward pass a token."""
+    said, log_probs = [], []
+    for _ in range(length):
+        best = next_log_probs(model, tokens + said)[-1].max(-1)
+        said.append(best.indices.item())
+        log_probs.append(best.values.item())
+    return said, log_probs
+
+
+def rome(model, tokenizer, fact, settings, module_name):
+    """ROME's (key, value) factors as published, with torch's Adam and whole prompts."""
+    module = model.get_submodule(module_name)
+    answer = split(tokenizer, fact.prompt, f" {fact.target_new}")[1]
+    up_to_subject = fact.prompt[: fact.prompt.index(fact.subject)] + fact.subject
+
+    def run(text, subject_text, delta, extra=()):
+        position, seen = len(tokenizer.encode(subject_text)) - 1, {}
+
+        def add(_, inputs, output):
+            flat = output.flatten(0, -2)
+            seen.update(key=inputs[0].flatten(0, -2)[position], value=flat[position])
+            marker = torch.zeros(len(flat), 1)
+            marker[position] = 1
+            return (flat + marker * delta).view(output.shape)
+
+        with module.register_forward_hook(add):
+            logits = model(torch.tensor([[*tokenizer.encode(text), *extra]])).logits[0]
+        return logits.log_softmax(-1), position, seen["key"].detach(), seen["value"].detach()
+
+    delta = torch.zeros(model.config.hidden_size, requires_grad=True)
+    optimiser = torch.optim.Adam([delta], lr=settings.lr)
+    essence = None
+    for _ in range(settings.steps - 1):
+        runs = [
+            run(t.format(fact.prompt), t.format(up_to_subject), delta, answer[:-1])
+            for t in settings.context_templates
+        ]
+        norm = runs[0][3].norm()
+        log_probs, position, *_ = run(f"{fact.subject} is a", fact.subject, delta)
+        now = log_probs[position]
+        essence = now.detach() if essence is None else essence
+        nll = [
+            torch.nn.functional.nll_loss(r[0][-len(answer) :], torch.tensor(answer)) for r in runs
+        ]
+        loss = torch.stack(nll).mean() + settings.decay * delta.norm() / norm**2
+        loss = loss + settings.kl_weight * (now.exp() * (now - essence)).sum()
+        if loss < settings.stop_loss:
+            break
+        (delta.grad,) = torch.autograd.grad(loss, delta)
+        optimiser.step()
+        delta.data *= min(1, settings.clip * norm / delta.data.norm())
+    mean_key = torch.stack([r[2] for r in runs]).mean(0)
+    divisor = runs[0][2] if settings.variant == "easyedit" else mean_key
+    return mean_key / (mean_key @ divisor), delta.detach()

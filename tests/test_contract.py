@@ -1,0 +1,139 @@
+"""What holds for every editor on every architecture."""
+
+import copy
+
+import plain
+import pytest
+import tiny
+import torch
+
+from lm_eval_kecal.architectures import LAYOUTS, Architecture
+from lm_eval_kecal.edit import NO_EDIT, applied
+from lm_eval_kecal.editors import EDITORS, make_editor
+from lm_eval_kecal.scoring import Probe, score
+
+FACTS = tiny.DEMO.facts[:5]
+CASES = [
+    (kind, name)
+    for kind in tiny.DENSE | tiny.EXPERTS
+    for name, editor in EDITORS.items()
+    if kind in tiny.DENSE or not editor.changes_weights
+]
+
+
+class Case:
+    def __init__(self, kind, name, retriever):
+        settings = {
+            "rome": {"steps": 4, "layer": 1},
+            "ike": {"demonstrations": 3, "retriever": retriever},
+        }
+        self.model = tiny.model(kind)
+        self.editor = make_editor(name, Architecture.of(self.model.config), settings.get(name))
+        self.edits = self.fit(FACTS)
+        self.probes = probes(FACTS, self.edits)
+
+    def fit(self, facts, **options):
+        with tiny.decoder(self.model, **options) as decoder:
+            return self.editor.fit(decoder, facts, tiny.DEMO_TRAINING.facts)
+
+    def numbers(self, asked, **options):
+        with tiny.decoder(self.model, **options) as decoder:
+            return [x for s in score(decoder, asked) for x in (s.loglikelihood, *s.said_log_probs)]
+
+
+def probes(facts, edits):
+    return [
+        Probe(query, f" {fact.target_new}", edit)
+        for fact, own in zip(facts, edits, strict=True)
+        for query, edit in ((fact.prompt, own), (fact.paraphrases[0], own), (fact.prompt, NO_EDIT))
+    ]
+
+
+@pytest.fixture(scope="module", params=CASES, ids="-".join)
+def case(request, tiny_retriever):
+    return Case(*request.param, tiny_retriever)
+
+
+def test_every_architecture_is_under_contract():
+    assert {kind.split("/")[0] for kind, _ in CASES} == set(LAYOUTS)
+
+
+def test_a_row_in_a_mixed_batch_scores_as_it_does_alone(case):
+    alone = [x for probe in case.probes for x in case.numbers([probe])]
+    for batch_size in (2, None):
+        assert case.numbers(case.probes, batch_size=batch_size) == pytest.approx(alone, abs=1e-4)
+
+
+def test_scores_are_those_of_stock_transformers_with_merged_weights(case):
+    expected = []
+    for probe in case.probes:
+        model = plain.merged(case.model, probe.edit)
+        text = "".join(probe.edit.demonstrations) + probe.edit.prefix + probe.query
+        context, answer = plain.split(tiny.tokenizer(), text, probe.answer)
+        expected.append(plain.loglikelihood(model, tiny.tokenizer(), text, probe.answer))
+        expected += plain.greedy(model, context, len(answer))[1]
+    assert case.numbers(case.probes) == pytest.approx(expected, abs=2e-4)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_the_overlay_on_padded_rows_equals_merged_weights(case, side):
+    tokenizer, edits = tiny.tokenizer(), [*case.edits[:-1], NO_EDIT]
+    texts = [fact.prompt for fact in FACTS]
+    batch = tokenizer(texts, padding=True, padding_side=side, return_tensors="pt")
+    positions = (batch.attention_mask.cumsum(-1) - 1).clamp(min=0)
+    with applied(case.model, edits), torch.no_grad():
+        rows = case.model(**batch, position_ids=positions).logits.log_softmax(-1)
+    for row, mask, text, edit in zip(rows, batch.attention_mask, texts, edits, strict=True):
+        expected = plain.next_log_probs(plain.merged(case.model, edit), tokenizer.encode(text))
+        torch.testing.assert_close(row[mask.bool()], expected, atol=2e-4, rtol=0)
+
+
+def test_an_edit_depends_on_no_other_fact_and_no_order(case):
+    expected = case.numbers(case.probes)
+    alone = [case.fit([fact])[0] for fact in FACTS]
+    backwards = case.fit(FACTS[::-1], batch_size=2)[::-1]
+    for edits in (alone, backwards):
+        assert case.numbers(probes(FACTS, edits)) == pytest.approx(expected, abs=2e-3)
+
+
+def test_an_edit_changes_the_score(case):
+    edited, base = case.numbers(case.probes[:1])[0], case.numbers(case.probes[2:3])[0]
+    assert (edited == base) == (case.editor.name == "none")
+
+
+def state(model):
+    return (
+        [(len(m._forward_hooks), "forward" in vars(m), m.training) for m in model.modules()],
+        [(p.requires_grad, p.grad) for p in model.parameters()],
+        model.config._attn_implementation,
+        torch.is_grad_enabled(),
+    )
+
+
+@pytest.mark.parametrize("failing_pass", [None, 1, 2, 7])
+def test_the_model_is_left_as_it_was(case, failing_pass):
+    weights, before, passes = copy.deepcopy(case.model.state_dict()), state(case.model), []
+
+    def count(*_):
+        passes.append(None)
+        if len(passes) == failing_pass:
+            raise KeyboardInterrupt
+
+    interrupted = False
+    with tiny.decoder(case.model).parts.blocks[-1].register_forward_hook(count):
+        try:
+            case.numbers(probes(FACTS, case.fit(FACTS)), batch_size=1)
+        except KeyboardInterrupt:
+            interrupted = True
+    assert interrupted == (failing_pass is not None)
+    assert state(case.model) == before
+    assert all(torch.equal(weights[name], now) for name, now in case.model.state_dict().items())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_gives_finite_edits_and_scores(case, dtype):
+    half = copy.copy(case)
+    half.model = copy.deepcopy(case.model).to(dtype)
+    edits = half.fit(FACTS[:2])
+    assert all(d.values.isfinite().all() for edit in edits for d in edit.deltas.values())
+    assert torch.tensor(half.numbers(probes(FACTS[:2], edits))).isfinite().all()

@@ -1,0 +1,49 @@
+"""CUDA against the CPU. These need no network and no lm_eval."""
+
+import pytest
+import tiny
+import torch
+
+from lm_eval_kecal.editors import make_editor
+from lm_eval_kecal.scoring import Probe, score
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+FACTS = tiny.DEMO.facts[:6]
+
+
+def loglikelihoods(model, name, settings, **options):
+    with tiny.decoder(model, **options) as decoder:
+        editor = make_editor(name, decoder.architecture, settings)
+        edits = editor.fit(decoder, FACTS, tiny.DEMO_TRAINING.facts)
+        probes = [
+            Probe(query, f" {fact.target_new}", edit)
+            for fact, edit in zip(FACTS, edits, strict=True)
+            for query in (fact.prompt, *fact.paraphrases)
+        ]
+        return torch.tensor([result.loglikelihood for result in score(decoder, probes)])
+
+
+@pytest.fixture(params=["none", "rome", "rome with generated contexts", "ike"])
+def editor(request, tiny_retriever):
+    return {
+        "none": ("none", {}),
+        "rome": ("rome", {"steps": 4}),
+        "rome with generated contexts": ("rome", {"steps": 3, "context_templates": None}),
+        "ike": ("ike", {"demonstrations": 3, "retriever": tiny_retriever}),
+    }[request.param]
+
+
+@pytest.mark.parametrize("kind", tiny.DENSE)
+def test_cuda_agrees_with_the_cpu_at_any_batch_size(kind, editor):
+    expected = loglikelihoods(tiny.model(kind), *editor)
+    for batch_size in (2, None):
+        on_gpu = loglikelihoods(tiny.model(kind).cuda(), *editor, batch_size=batch_size)
+        torch.testing.assert_close(on_gpu, expected, atol=1e-2, rtol=0)
+
+
+@pytest.mark.parametrize("kind", tiny.DENSE)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_stays_near_float32(kind, dtype, editor):
+    exact = loglikelihoods(tiny.model(kind).cuda(), *editor)
+    rounded = loglikelihoods(tiny.model(kind).to("cuda", dtype), *editor)
+    assert rounded.mean().item() == pytest.approx(exact.mean().item(), rel=0.03)

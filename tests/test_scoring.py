@@ -1,0 +1,105 @@
+import math
+
+import plain
+import pytest
+import tiny
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lm_eval_kecal.edit import Edit, LowRank, applied
+from lm_eval_kecal.engine import cpu_kernels
+from lm_eval_kecal.engine.memory import Memory
+from lm_eval_kecal.engine.packing import Pack, Span
+from lm_eval_kecal.errors import InputError, NumericsError
+from lm_eval_kecal.scoring import Probe, Score, score
+
+MODULE = "model.layers.1.mlp.down_proj"
+WINDOWED = tiny.model("qwen2")
+sequences = st.lists(st.integers(0, tiny.VOCABULARY - 1), min_size=1, max_size=20)
+
+
+@given(st.lists(st.tuples(sequences, st.integers(0, 19)), min_size=1, max_size=5))
+def test_sequences_packed_and_cut_anywhere_give_their_own_logits(cases):
+    cut = [(tokens[: at % len(tokens)], tokens[at % len(tokens) :]) for tokens, at in cases]
+    with tiny.decoder(WINDOWED) as decoder:
+        memory = Memory()
+        first = Pack([Span(head) for head, _ in cut], decoder.device, memory, remember=True)
+        if len(first.tokens):
+            decoder.hidden(first)
+        spans = [Span(tail, past) for (_, tail), past in zip(cut, first.slots, strict=True)]
+        packed = decoder.logits(decoder.hidden(Pack(spans, decoder.device, memory)))
+    expected = [plain.next_log_probs(WINDOWED, head + tail)[len(head) :] for head, tail in cut]
+    torch.testing.assert_close(packed.log_softmax(-1), torch.cat(expected), atol=1e-4, rtol=0)
+
+
+def test_the_three_confidences_by_hand():
+    wrong = Score(-9.0, (True, False), " New York", (math.log(0.8), math.log(0.2)))
+    assert wrong.outcome("answer") == (pytest.approx(0.16), False)
+    assert wrong.outcome("token_mean") == (pytest.approx(0.4), False)
+    assert wrong.outcome("first_token") == (pytest.approx(0.8), True)
+    assert wrong.token_accuracy == 0.5
+
+
+def test_confidence_is_that_of_the_models_own_answer(real_decoder):
+    decoder = real_decoder("openai-community/gpt2")
+    tokenizer, prompt = decoder.tokenizer.backend, "Barack Obama is the president of the"
+    answers = [" United States", " United Arab Emirates", " French Republic"]
+    with decoder:
+        right, half, wrong = score(decoder, [Probe(prompt, answer) for answer in answers])
+    assert right.is_greedy
+    assert right.outcome("answer")[0] == pytest.approx(math.exp(right.loglikelihood))
+    assert half.hits == (True, False, True)
+    for result in (half, wrong):
+        said, log_probs = plain.greedy(decoder.model, tokenizer.encode(prompt), len(result.hits))
+        assert result.said == tokenizer.decode(said)
+        assert result.outcome("answer") == (
+            pytest.approx(math.exp(sum(log_probs)), rel=1e-3),
+            False,
+        )
+        assert result.outcome("answer")[0] > 100 * math.exp(result.loglikelihood)
+
+
+def test_softmax_is_taken_in_float32():
+    model, tokenizer = tiny.model().bfloat16(), tiny.tokenizer()
+    with tiny.decoder(model) as decoder:
+        (result,) = score(decoder, [Probe("The", " is")])
+    assert result.loglikelihood != torch.tensor(result.loglikelihood).bfloat16().item()
+    expected = plain.loglikelihood(model, tokenizer, "The", " is")
+    assert result.loglikelihood == pytest.approx(expected, abs=0.03)
+
+
+def test_the_cpu_kernels_change_no_score(monkeypatch):
+    def loglikelihood():
+        with tiny.decoder(tiny.model("gpt2")) as decoder:
+            return score(decoder, [Probe("The capital of France is", " Rome")])[0].loglikelihood
+
+    packed = loglikelihood()
+    monkeypatch.setattr(cpu_kernels, "MAX_PACKED_BYTES", 0)
+    assert loglikelihood() == pytest.approx(packed, abs=1e-4)
+
+
+def test_a_score_that_is_not_finite_names_its_own_fact():
+    overflowing = Edit({MODULE: LowRank(torch.full((1, 64), 1e30), torch.full((1, 32), 1e30))})
+    probes = [Probe("A sound one is", " fine"), Probe("The culprit is", " this", overflowing)]
+    with (
+        tiny.decoder() as decoder,
+        pytest.raises(NumericsError, match="'The culprit is' -> 'this'"),
+    ):
+        score(decoder, probes)
+
+
+def test_a_prompt_past_the_window_is_refused_not_cut():
+    with tiny.decoder(max_length=8) as decoder, pytest.raises(InputError, match="window holds 8"):
+        score(decoder, [Probe("word " * 20 + "is", " x")])
+
+
+def test_edits_must_match_the_rows():
+    model, edit = tiny.model(), Edit({MODULE: LowRank(torch.ones(1, 64), torch.ones(1, 32))})
+    with pytest.raises(ValueError, match="2 rows"), applied(model, [edit, edit]):
+        model(torch.zeros(1, 4, dtype=torch.long))
+
+
+def test_a_decoder_outside_with_refuses_to_run():
+    with pytest.raises(RuntimeError, match="inside `with`"):
+        score(tiny.decoder(), [Probe("The", " end")])
