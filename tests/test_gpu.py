@@ -43,6 +43,8 @@ def test_cuda_agrees_with_the_cpu_at_any_batch_size(kind, editor):
 
 @pytest.mark.parametrize("kind", tiny.DENSE)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+# Generated contexts are other texts in another dtype.
+@pytest.mark.parametrize("editor", ["none", "rome", "ike"], indirect=True)
 def test_half_precision_stays_near_float32(kind, dtype, editor):
     exact = loglikelihoods(tiny.model(kind).cuda(), *editor)
     rounded = loglikelihoods(tiny.model(kind).to("cuda", dtype), *editor)

@@ -88,6 +88,8 @@ def test_results_record_what_was_measured(evaluate):
     assert (record["settings"]["layer"], record["settings"]["kl_weight"]) == (2, 0.0625)
     assert record["facts"] == {"name": "demo", "sha256": tiny.DEMO.sha256, "count": 64}
     assert results["results"][ORIGINAL]["alias"] == f"{ORIGINAL} (facts=demo)"
+    generated = evaluate({"editor.context_templates": None}, limit=1)["configs"][ORIGINAL]
+    assert len(generated["metadata"]["kecal"]["settings"]["context_templates"]) == 21
     record = evaluate({"editor": "ike"})["configs"][ORIGINAL]["metadata"]["kecal"]
     assert record["train_facts"]["sha256"] == tiny.DEMO_TRAINING.sha256
 
@@ -118,7 +120,12 @@ def test_facts_without_old_answers_have_no_pre_metrics(evaluate, facts_file):
 
 def test_a_collapse_is_reported_by_fact(evaluate, facts_file, caplog):
     path = facts_file({}, {"subject": "Europe", "prompt": "Europe is a part of"})
-    arguments = {"pretrained": "openai-community/gpt2", "facts": path, "editor.steps": 20}
+    arguments = {
+        "pretrained": "openai-community/gpt2",
+        "facts": path,
+        "editor.steps": 20,
+        "editor.context_templates": None,
+    }
     results = evaluate(arguments | {"editor.variant": "easyedit"}, tasks=[ORIGINAL])
     assert [sample["collapsed"] for sample in results["samples"][ORIGINAL]] == [0, 1]
     assert results["results"][ORIGINAL]["collapsed,none"] == 0.5
@@ -165,7 +172,7 @@ def test_a_bad_fact_is_named_before_the_model_loads(facts_file, monkeypatch, tmp
 
 
 def test_a_misspelt_model_argument_is_refused(tiny_folder):
-    with pytest.raises(InputError, match="'editer'. Did you mean 'editor'"):
+    with pytest.raises(InputError, match=r"'editer'\. Did you mean 'editor'"):
         EditedLM(tiny_folder, editer="ike")
 
 

@@ -3,6 +3,7 @@
 import datasets
 import pytest
 import tiny
+from lm_eval import simple_evaluate
 from lm_eval.caching import cache
 
 from lm_eval_kecal import ece
@@ -107,8 +108,6 @@ def test_edits_come_from_the_fact_whatever_the_context(evaluate, options, monkey
 
 
 def test_a_task_without_facts_never_runs_unedited_in_silence(evaluate, tiny_folder, task_manager):
-    from lm_eval import simple_evaluate
-
     with pytest.raises(InputError, match=r"capitals has no facts.*editor=none"):
         evaluate(tasks=[ORIGINAL, stock_task()])
     ours = evaluate({"editor": "none"}, tasks=[ORIGINAL, stock_task()])
@@ -122,19 +121,16 @@ def test_a_task_without_facts_never_runs_unedited_in_silence(evaluate, tiny_fold
 
 
 def test_our_tasks_refuse_a_model_that_cannot_edit(task_manager):
-    from lm_eval import simple_evaluate
-
     with pytest.raises(InputError, match="needs --model edited-hf"):
         simple_evaluate("dummy", tasks=[ORIGINAL], task_manager=task_manager)
 
 
-def test_a_group_may_not_average_ece(evaluate):
+def test_a_group_may_not_average_ece(evaluate, tmp_path):
     def group(metric):
-        return {
-            "group": "g",
-            "task": ["counterfact"],
-            "aggregate_metric_list": [{"metric": metric}],
-        }
+        (tmp_path / "group.yaml").write_text(
+            f"group: g\ntask: [counterfact]\naggregate_metric_list: [{{metric: {metric}}}]"
+        )
+        return str(tmp_path / "group.yaml")
 
     with pytest.raises(InputError, match="averages ece"):
         evaluate(tasks=[group("ece")])

@@ -79,7 +79,14 @@ def test_the_default_edits_and_never_collapses(real_decoder, knowedit, name):
 
 def test_the_published_code_collapses_where_the_default_does_not(real_decoder):
     with real_decoder(GPT2) as decoder:
-        published = fit(decoder, [FIRST_TOKEN_SUBJECT], variant="easyedit", lr=0.5, steps=20)
+        published = fit(
+            decoder,
+            [FIRST_TOKEN_SUBJECT],
+            variant="easyedit",
+            lr=0.5,
+            steps=20,
+            context_templates=None,
+        )
         default = fit(decoder, [FIRST_TOKEN_SUBJECT])
         collapsed, sound = perplexity_ratios(decoder, published + default)
     assert sound < 2 < PERPLEXITY_RATIO_LIMIT < collapsed
@@ -101,7 +108,8 @@ def test_generated_contexts_follow_the_seed():
     assert first == again != other
     assert len(first) == 11
     assert first[0] == "{}"
-    assert all(t.startswith(OPENINGS) and t.endswith(". {}") for t in first[1:])
+    assert all(t.endswith(". {}") for t in first[1:])
+    assert all(t.startswith(word) for t, word in zip(first[6:], OPENINGS, strict=True))
 
 
 def test_a_loss_that_is_not_finite_names_the_fact():

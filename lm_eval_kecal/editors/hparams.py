@@ -48,7 +48,7 @@ def _read_mapping(path: Path) -> dict[str, Any]:
     content = read_bytes(path, MAX_FILE_MIB)
     try:
         hparams = yaml.safe_load(content)
-        tree = yaml.compose(content, yaml.SafeLoader)
+        tree: Any = yaml.compose(content, yaml.SafeLoader)
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise InputError(f"Cannot read {path}: {error}\nSave it as YAML, in UTF-8.") from None
     if not isinstance(hparams, dict) or not hparams:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import PreTrainedModel
 
 from lm_eval_kecal.architectures import Parts
@@ -16,6 +17,9 @@ from lm_eval_kecal.engine.cpu_kernels import faster_forwards
 from lm_eval_kecal.engine.packing import ATTENTION, Pack
 from lm_eval_kecal.engine.swapping import Forward, swapped
 from lm_eval_kecal.engine.tokens import Tokenizer
+
+# Not cuDNN, which builds a kernel for each new shape. Nearly every pack has new shapes.
+SDPA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,7 @@ class Decoder:
         model = self.model
         with ExitStack() as undo:
             undo.enter_context(torch.no_grad())
+            undo.enter_context(sdpa_kernel(SDPA_KERNELS))
             undo.callback(model.train, model.training)
             model.eval()
             for parameter in model.parameters():

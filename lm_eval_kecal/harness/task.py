@@ -82,18 +82,22 @@ class FactTask(ConfigurableTask):
     def bind(self, experiment: "Experiment") -> None:
         self._experiment = experiment
         for stale in ("dataset", "task_docs", "fact_set"):
-            vars(self).pop(stale, None)
+            self.__dict__.pop(stale, None)
         if experiment.facts is not None:
             self.fact_set = experiment.facts
         name = self.fact_set.name
         self.config.task_alias = self.task_name + (
             "" if name == self.DATASET_PATH else f" (facts={name})"
         )
-        self.config.metadata = (self.config.metadata or {}) | {
-            "kecal": experiment.describe(self.fact_set)
-        }
         if self.config.num_fewshot:
             self._draw_examples_from(experiment.training(self.fact_set))
+
+    def dump_config(self) -> dict[str, Any]:
+        config = super().dump_config()
+        if self._experiment is not None:
+            record = self._experiment.describe(self.fact_set, bool(self.config.num_fewshot))
+            config["metadata"] = config.get("metadata", {}) | {"kecal": record}
+        return config
 
     def _draw_examples_from(self, training: list[Fact]) -> None:
         docs = [self._doc(index, fact) for index, fact in enumerate(training) if fact.ground_truth]

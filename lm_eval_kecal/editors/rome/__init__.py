@@ -48,9 +48,11 @@ class Rome(Editor[RomeSettings]):
         self, decoder: Decoder, facts: Sequence[Fact], training: Sequence[Fact] = ()
     ) -> list[Edit]:
         settings = self.settings
-        templates = settings.context_templates or generate_templates(
-            decoder, settings.context_lengths, settings.seed
+        templates = settings.context_templates or tuple(
+            generate_templates(decoder, settings.context_lengths, settings.seed)
         )
+        # Sampling depends on the device's rounding, so the results record what was drawn.
+        self.settings = settings.model_copy(update={"context_templates": templates})
         prompts = [Prompts.of(fact, templates, decoder) for fact in facts]
         edits = {}
         with progress_bar("Editing with ROME", len(facts)) as bar:
