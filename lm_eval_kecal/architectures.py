@@ -31,7 +31,6 @@ LAYOUTS = {
     "opt": Layout("model.decoder.layers", "fc2"),
     "phi": Layout("model.layers", "mlp.fc2"),
     "qwen2": _LLAMA,
-    "qwen2_moe": _EXPERTS,
     "qwen3": _LLAMA,
     "qwen3_moe": _EXPERTS,
 }

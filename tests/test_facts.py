@@ -44,7 +44,7 @@ def test_knowedit_is_read_whole(knowedit):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_as_people_type_it_gives_the_clean_fact(read, encoding):
-    typed = {"Subject ": " Zoë", "PROMPT": "{} lives in ", "target_new": " Oslo\n"}
+    typed = {"Subject ": " Zoë", "PROMPT": "{} lives\xa0in ", "target_new": " Oslo\n"}
     assert read([typed | {"ground_truth": ["Rome", "Roma"]}], encoding) == read([RECORD])
 
 
@@ -61,6 +61,7 @@ def test_numbers_stay_as_typed(read):
         ({"target_new": None}, "empty target_new"),
         ({"subject": ""}, "empty subject"),
         ({"target_new": ["a", "b"]}, "target_new is.*one text"),
+        ({"prompt": "Zoë is\0"}, "holds the character"),
         ({"rephrase": True}, "rephrase is True"),
         ({"locality": ["x"]}, "Write its locality as"),
         ({"Target_New": "Bergen"}, "two values for 'Target_New'"),

@@ -18,6 +18,7 @@ from lm_eval_kecal import ace, ece, mcs
 from lm_eval_kecal.editors.rome import Rome
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.harness.model import EditedLM
+from lm_eval_kecal.harness.task import FactTask
 
 ORIGINAL, PARAPHRASE = "counterfact_original", "counterfact_paraphrase"
 CORE = ["acc", "conf", "ece", "ace", "mcs"]
@@ -160,15 +161,24 @@ def test_bad_arguments_are_refused_before_the_weights_load(without_weights, argu
         EditedLM(without_weights, **arguments)
 
 
-def test_a_bad_fact_is_named_before_the_model_loads(facts_file, monkeypatch, tmp_path):
+def test_a_bad_fact_is_named_before_the_model_loads(evaluate, facts_file, monkeypatch, tmp_path):
     path = facts_file({}, {"subject": "Chile"})
-    with pytest.raises(InputError, match=r"record 1 .*subject 'Chile'"):
-        EditedLM("no/such-model", facts=path)
     (tmp_path / "wiki_counterfact").mkdir()
     shutil.copy(path, tmp_path / "wiki_counterfact/test_cf.json")
     monkeypatch.setenv("KECAL_DATA", str(tmp_path))
-    with pytest.raises(InputError, match=r"record 1 .*subject 'Chile'"):
-        EditedLM("no/such-model")
+    own = {"task": "own", "class": FactTask, "dataset_path": path, "doc_to_text": "prompt"}
+    for facts, task in ((path, ORIGINAL), (None, ORIGINAL), (None, "counterfact"), (None, own)):
+        with pytest.raises(InputError, match=r"record 1 .*subject 'Chile'"):
+            evaluate({"pretrained": str(tmp_path / "no model"), "facts": facts}, tasks=[task])
+
+
+def test_a_task_of_ones_own_brings_its_facts_and_hides_no_key(evaluate, facts_file):
+    own = {"task": "own", "task_alias": "Mine", "class": FactTask, "doc_to_text": "prompt"}
+    own["dataset_path"] = facts_file({})
+    table = evaluate({"facts": None}, tasks=[own])["results"]["own"]
+    assert (table["alias"], table["sample_len"]) == ("Mine", 1)
+    with pytest.raises(InputError, match="'test_split'"):
+        evaluate(tasks=[own | {"test_split": "train"}])
 
 
 def test_a_misspelt_model_argument_is_refused(tiny_folder):
@@ -195,6 +205,14 @@ def test_hf_arguments_reach_the_edited_model(evaluate, tiny_folder, tmp_path):
         rounded = [r[0] for _, r in responses(evaluate(hf_args), 1)]
         assert rounded != exact
         assert rounded == pytest.approx(exact, abs=0.3)
+
+
+def test_a_model_with_offloaded_weights_gives_the_same_edits(evaluate, tmp_path):
+    offloaded = evaluate({"parallelize": True, "offload_folder": str(tmp_path)})
+    expected = [response[0] for _, response in responses(evaluate())]
+    assert [response[0] for _, response in responses(offloaded)] == pytest.approx(
+        expected, abs=1e-3
+    )
 
 
 def test_the_cpu_default_is_float32():

@@ -5,11 +5,13 @@ import pytest
 import tiny
 from lm_eval import simple_evaluate
 from lm_eval.caching import cache
+from lm_eval.tasks import TaskManager
 
 from lm_eval_kecal import ece
 from lm_eval_kecal.editors.rome import Rome
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.harness.model import EditedLM
+from lm_eval_kecal.harness.patches import TASK_FOLDER
 
 ORIGINAL = "counterfact_original"
 CHAT = (
@@ -88,6 +90,7 @@ def test_requests_padded_by_data_parallelism_are_answered_alike(tiny_folder, tas
         {"system_instruction": "Be brief."},
         {"apply_chat_template": True},
         {"apply_chat_template": True, "num_fewshot": 2},
+        {"apply_chat_template": True, "num_fewshot": 2, "fewshot_as_multiturn": False},
     ],
     ids=str,
 )
@@ -130,11 +133,12 @@ def test_a_group_may_not_average_ece(evaluate, tmp_path):
         (tmp_path / "group.yaml").write_text(
             f"group: g\ntask: [counterfact]\naggregate_metric_list: [{{metric: {metric}}}]"
         )
-        return str(tmp_path / "group.yaml")
+        manager = TaskManager(include_path=[TASK_FOLDER, tmp_path], include_defaults=False)
+        return evaluate(tasks=["g"], task_manager=manager)
 
     with pytest.raises(InputError, match="averages ece"):
-        evaluate(tasks=[group("ece")])
-    assert "acc,none" in evaluate(tasks=[group("acc")])["groups"]["g"]
+        group("ece")
+    assert "acc,none" in group("acc")["groups"]["g"]
 
 
 def test_ece_in_a_stock_task_is_computed_or_refused_never_dropped(evaluate):
@@ -144,3 +148,16 @@ def test_ece_in_a_stock_task_is_computed_or_refused_never_dropped(evaluate):
     own = stock_task(process_results=lambda doc, results: {"ece": (0.7, 1)}, **listed)
     table = evaluate({"editor": "none"}, tasks=[own])["results"]["capitals"]
     assert (table["ece,none"], table["ece_stderr,none"]) == pytest.approx((ece([0.7], [1]), 0))
+
+
+@pytest.mark.parametrize(
+    ("in_task", "in_model", "expected"), [(None, 10, 0.75), (1, 10, 0.05), (None, 1, 0.05)]
+)
+def test_bins_reach_a_stock_tasks_ece(evaluate, in_task, in_model, expected):
+    pairs = iter([(0.2, 1), (0.7, 0)])
+    entry = {"metric": "ece", "aggregation": "ece"} | ({"bins": in_task} if in_task else {})
+    task = stock_task(
+        process_results=lambda doc, results: {"ece": next(pairs)}, metric_list=[entry]
+    )
+    results = evaluate({"editor": "none", "bins": in_model}, tasks=[task])
+    assert results["results"]["capitals"]["ece,none"] == pytest.approx(expected)

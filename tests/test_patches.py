@@ -15,6 +15,7 @@ from lm_eval.tasks import TaskManager
 
 from lm_eval_kecal.harness import aggregation, autoload
 from lm_eval_kecal.harness.model import EditedLM
+from lm_eval_kecal.harness.patches import TASK_FOLDER
 
 CONFIGS = sorted((Path(__file__).parents[1] / "harness_configs").glob("*.yaml"))
 
@@ -84,6 +85,40 @@ def test_only_edited_hf_loses_the_command_lines_defaults(monkeypatch):
     assert chosen("hf") == (1, "cuda:0")
     assert chosen("edited-hf") == (None, None)
     assert chosen("edited-hf", "--batch_size", "1", "--device", "cpu") == ("1", "cpu")
+
+
+def test_a_task_that_inherits_our_tag_joins_it(tmp_path):
+    (tmp_path / "mine.yaml").write_text(
+        f"task: mine\ninclude: {TASK_FOLDER}/counterfact_original.yaml"
+    )
+    manager = TaskManager(include_path=[TASK_FOLDER, tmp_path], include_defaults=False)
+    expected = {"mine", "counterfact_original", "counterfact_paraphrase"}
+    assert manager.task_index["counterfact"].tags == expected
+
+
+def test_model_args_add_to_those_of_a_config(monkeypatch):
+    path = CONFIGS[0].with_name("counterfact_ike.yaml")
+    config = cli_config(monkeypatch, "--config", path, "--model_args", "pretrained=other")
+    assert config.model_args == {"pretrained": "other", "editor": "ike"}
+
+
+def test_someone_elses_ece_takes_the_name():
+    code = (
+        "import lm_eval.api.metrics; from lm_eval.api import registry as r; "
+        "r.register_aggregation('ece')(max); "
+        "r.register_metric(metric='ece', aggregation='ece', higher_is_better=True)(min); "
+        "print(r.get_metric('ece') is min, r.get_metric_aggregation('ece') is max)"
+    )
+    assert python(code) == "True True"
+
+
+def test_bad_input_ends_the_command_without_a_traceback(monkeypatch, capsys):
+    arguments = ["--model", "edited-hf", "--tasks", "counterfact", "--model_args", "facts=nil"]
+    monkeypatch.setattr(sys, "argv", ["lm_eval", *arguments])
+    command = HarnessCLI()
+    with pytest.raises(SystemExit, match="2"):
+        command.execute(command.parse_args())
+    assert "Error: No facts named 'nil'" in capsys.readouterr().err
 
 
 def test_evaluate_has_the_arguments_that_binding_reads():

@@ -51,7 +51,7 @@ def test_easyedits_names_are_understood(from_file, encoding):
 
 
 def test_single_settings_win_over_the_file_and_the_file_over_defaults(from_file):
-    settings = from_file("layer: 5\nsteps: 7", steps=9)
+    settings = from_file("alg_name: ROME\nlayer: 5\nsteps: 7", steps=9)
     assert (settings.layer, settings.steps, settings.variant) == (5, 9, "guarded")
 
 
@@ -82,7 +82,7 @@ def test_a_file_that_cannot_be_followed_is_refused(from_file, text, message):
     [
         ("memit", {}, "Valid: none, rome, ike"),
         ("rome", {"leyer": 1}, "Valid: layer, variant, steps"),
-        ("none", {"layer": 1}, "Unknown none setting 'layer'"),
+        ("none", {"layer": 1}, "editor=none: 'layer'"),
         ("rome", {"layer": 11}, "below 11"),
         ("rome", {"layer": True}, "layer=True"),
         ("rome", {"lr": float("nan")}, "lr=nan"),
@@ -93,6 +93,10 @@ def test_a_file_that_cannot_be_followed_is_refused(from_file, text, message):
 def test_bad_settings_are_refused_with_the_valid_ones(editor, settings, message):
     with pytest.raises(InputError, match=message):
         make_editor(editor, GPT2, settings)
+
+
+def test_a_seed_is_never_accepted_without_effect():
+    assert make_editor("rome", GPT2, {"seed": 1}).settings.context_templates is None
 
 
 def test_unsupported_models_are_refused_by_name():

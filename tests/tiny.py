@@ -17,7 +17,6 @@ DEMO_TRAINING = load_train_facts(None, DEMO)
 
 _GROUPED = {"intermediate_size": 64, "num_key_value_heads": 2, "head_dim": 8}
 _EXPERTS = _GROUPED | {"num_experts_per_tok": 2}
-_QWEN_EXPERTS = _EXPERTS | {"num_experts": 4, "moe_intermediate_size": 16}
 DENSE = {
     "gpt2": {},
     "gptj": {"rotary_dim": 4},
@@ -39,8 +38,7 @@ DENSE = {
 }
 EXPERTS = {
     "mixtral": _EXPERTS | {"num_local_experts": 4},
-    "qwen2_moe": _QWEN_EXPERTS | {"shared_expert_intermediate_size": 16},
-    "qwen3_moe": _QWEN_EXPERTS,
+    "qwen3_moe": _EXPERTS | {"num_experts": 4, "moe_intermediate_size": 16},
 }
 
 

@@ -33,7 +33,7 @@ def make_editor(
     valid = editor.settings_type.model_fields
     for setting in settings or {}:
         if setting not in valid:
-            raise unknown(f"{editor.name} setting", setting, valid)
+            raise unknown(f"setting of editor={editor.name}:", setting, valid)
     from_file = read_hparams(Path(hparams).expanduser(), editor, architecture) if hparams else {}
     try:
         chosen = editor.settings_type(

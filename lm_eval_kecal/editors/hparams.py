@@ -37,7 +37,7 @@ def read_hparams(
         for key, name in editor.easyedit_names.items():
             if key != name and key in hparams and name in hparams:
                 raise InputError(f"{key} and {name} are the same setting. Keep one.")
-        in_easyedit_names = any(key not in ours for key in hparams)
+        in_easyedit_names = bool(hparams.keys() - ours.keys() - EASYEDIT_RUN_KEYS)
         translated = editor.from_easyedit(hparams, architecture) if in_easyedit_names else {}
     except InputError as error:
         raise InputError(f"{path}: {error}") from None

@@ -48,7 +48,8 @@ class Decoder:
         self.model, self.tokenizer = model, tokenizer
         self.parts = Parts(model)
         self.architecture = self.parts.architecture
-        self.device: torch.device = model.device
+        # accelerate leaves offloaded weights on the meta device.
+        self.device = torch.device("cpu") if model.device.type == "meta" else model.device
         self.max_length: int = max_length or model.config.max_position_embeddings
         # Logits are as wide as the vocabulary, so few rows are made at a time.
         self.head_rows = 96 if self.device.type == "cpu" else 1024

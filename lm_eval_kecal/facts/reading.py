@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from lm_eval_kecal.files import read_bytes
 MAX_FILE_MIB = 256
 REQUIRED_FIELDS = ("subject", "prompt", "target_new")
 PARAPHRASE_FIELDS = ("rephrase", "rephrase_prompt", "paraphrases")
+CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1f\ud800-\udfff]")
 LAYOUT = 'a JSON list of objects with "subject", "prompt" and "target_new"'
 
 
@@ -66,7 +68,11 @@ def _fact(record: Any) -> Fact:
 def _text(value: Any, field: str) -> str:
     if not isinstance(value, str | None):
         raise InputError(f"Its {field} is {value!r:.80}. Write it as one text, in quotes.")
-    return (value or "").strip()
+    # A pasted no-break space looks like a space, but is other tokens to a model.
+    text = (value or "").replace("\N{NO-BREAK SPACE}", " ").strip()
+    if hidden := CONTROL_CHARACTER.search(text):
+        raise InputError(f"Its {field} {text!r:.80} holds the character {hidden[0]!r}. Remove it.")
+    return text
 
 
 def _texts(value: Any, field: str) -> list[str]:

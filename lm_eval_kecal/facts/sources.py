@@ -35,12 +35,6 @@ def load_train_facts(source: str | None, under_test: FactSet) -> FactSet:
     return _load(source, "train")
 
 
-def local_copy(name: str, split: str = "test") -> Path | None:
-    """Where KECAL_DATA says that a KnowEdit file is."""
-    folder = os.environ.get("KECAL_DATA")
-    return Path(folder).expanduser() / KNOWEDIT_FILES[name][split] if folder else None
-
-
 def demo_prose() -> str:
     return (DEMO_FOLDER / "prose.txt").read_text(encoding="utf-8")
 
@@ -66,7 +60,8 @@ def _knowedit_file(name: str, split: str) -> Path:
         f"Set KECAL_DATA to a copy of KnowEdit, the folder that holds {file}, "
         "or try the embedded facts with --model_args facts=demo."
     )
-    if path := local_copy(name, split):
+    if folder := os.environ.get("KECAL_DATA"):
+        path = Path(folder).expanduser() / file
         if not path.is_file():
             raise InputError(f"{path} does not exist. {fix}")
         return path

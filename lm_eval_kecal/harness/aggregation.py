@@ -31,14 +31,3 @@ AGGREGATIONS = {"ece": ece, "ace": ace, "mcs": mcs}
 def outcome(pair: tuple[float, float]) -> tuple[float, float]:
     """The per-sample form of all three: they are computed when aggregating."""
     return pair
-
-
-def register() -> None:
-    from lm_eval.api import registry
-
-    for name, aggregation in AGGREGATIONS.items():
-        if name not in registry.aggregation_registry:
-            registry.register_aggregation(name)(aggregation)
-            # MCS is best at 0, so it has no direction.
-            direction = {} if name == "mcs" else {"higher_is_better": False}
-            registry.register_metric(metric=name, aggregation=name, **direction)(outcome)

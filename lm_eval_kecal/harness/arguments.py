@@ -10,7 +10,7 @@ from typing import Any
 from lm_eval_kecal.calibration import check_bins
 from lm_eval_kecal.editors import editor_type
 from lm_eval_kecal.errors import InputError, unknown
-from lm_eval_kecal.facts import FactSet, load_facts, sources
+from lm_eval_kecal.facts import FactSet, load_facts
 from lm_eval_kecal.scoring import CONFIDENCES
 
 DEFAULTS = {
@@ -58,9 +58,6 @@ class Arguments:
         hparams, facts, train_facts = (
             _path(own, key) for key in ("hparams", "facts", "train_facts")
         )
-        if facts is None and (copy := sources.local_copy(sources.DEFAULT)) and copy.is_file():
-            # The tasks read their own facts, but only after the model has loaded.
-            load_facts(sources.DEFAULT)
         arguments = cls(
             editor=editor.name,
             settings=settings,

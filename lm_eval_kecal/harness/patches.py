@@ -1,5 +1,6 @@
 """Every change that we make to lm-eval. autoload.py calls each with the module it changes."""
 
+import sys
 from argparse import Namespace
 from functools import wraps
 from inspect import signature
@@ -24,7 +25,7 @@ def register_metrics(metrics: Any) -> None:
     """Name our aggregations, and give them the standard error that a custom one does not get."""
     from lm_eval_kecal.harness import aggregation
 
-    aggregation.register()
+    _register_yielding(aggregation.AGGREGATIONS, aggregation.outcome)
     stock = metrics.stderr_for_metric
 
     @wraps(stock)
@@ -34,6 +35,32 @@ def register_metrics(metrics: Any) -> None:
         return stock(metric, bootstrap_iters)
 
     metrics.stderr_for_metric = stderr_for_metric
+
+
+def _register_yielding(aggregations: dict[str, Any], per_sample: Any) -> None:
+    """A task that registers an `ece` of its own must keep working, so ours then makes way."""
+    from lm_eval.api import registry
+
+    for name, aggregation in aggregations.items():
+        if name not in registry.aggregation_registry:
+            registry.register_aggregation(name)(aggregation)
+            registry.register_metric(metric=name, aggregation=name)(per_sample)
+    # MCS is best at 0, so it has no direction.
+    for name in ("ece", "ace"):
+        registry.higher_is_better_registry.register(name, target=False)
+
+    def yield_to_others(table: Any) -> None:
+        stock = table.register
+
+        def register(*aliases: str, **options: Any) -> Any:
+            for name in aggregations.keys() & aliases:
+                table._objs.pop(name, None)
+            return stock(*aliases, **options)
+
+        table.register = register
+
+    for kind in ("aggregation", "metric", "metric_agg", "higher_is_better"):
+        yield_to_others(getattr(registry, f"{kind}_registry"))
 
 
 def add_task_folder(manager: Any) -> None:
@@ -49,6 +76,12 @@ def add_task_folder(manager: Any) -> None:
             call.arguments["include_path"] = [TASK_FOLDER, *paths]
         stock(*call.args, **call.kwargs)
         args[0].include_path = given
+        # A later folder's tag replaces ours, and a task that includes our YAML inherits the tag.
+        index = args[0].task_index
+        for name, entry in index.items():
+            if entry.yaml_path and entry.yaml_path.parent == TASK_FOLDER:
+                for tag in entry.tags:
+                    index[tag].tags.add(name)
 
     manager.TaskManager.__init__ = __init__
 
@@ -62,10 +95,16 @@ def free_cli_defaults(evaluate_config: Any) -> None:
     def from_cli(cls: Any, namespace: Namespace) -> Any:
         config = stock(cls, namespace)
         if config.model == MODEL_NAME:
-            # Without it, the results' folder gets a random name.
-            config.model_args = {"pretrained": DEFAULT_PRETRAINED} | config.model_args
             path = getattr(namespace, "config", None)
             in_file = cls.load_yaml_config(path) if path else {}
+            # Without `pretrained`, the results' folder gets a random name.
+            model_args = {"pretrained": DEFAULT_PRETRAINED}
+            if in_file.get("model") == MODEL_NAME:
+                # lm-eval drops these if --model_args has any, which would change the editor.
+                model_args |= (
+                    cls(model_args=in_file.get("model_args"))._parse_dict_args().model_args or {}
+                )
+            config.model_args = model_args | config.model_args
             for name in ("batch_size", "device"):
                 if getattr(namespace, name, None) is None and name not in in_file:
                     setattr(config, name, None)
@@ -82,8 +121,42 @@ def bind_tasks_to_model(evaluator: Any) -> None:
     def evaluate(*args: Any, **kwargs: Any) -> Any:
         from lm_eval_kecal.harness.binding import bind
 
-        call = signature(stock).bind(*args, **kwargs)
-        bind(call.arguments, evaluator._handle_back_comp)
-        return stock(*call.args, **call.kwargs)
+        arguments = signature(stock).bind(*args, **kwargs).arguments
+        bind(arguments, evaluator._handle_back_comp)
+        return stock(**arguments)
 
     evaluator.evaluate = evaluate
+    _read_facts_before_the_model(evaluator)
+
+
+def _read_facts_before_the_model(evaluator: Any) -> None:
+    """lm-eval builds tasks only after the model, too late to hear of a bad fact or download."""
+    stock = evaluator.simple_evaluate
+
+    @wraps(stock)
+    def simple_evaluate(*args: Any, **kwargs: Any) -> Any:
+        arguments = signature(stock).bind(*args, **kwargs).arguments
+        if arguments["model"] == MODEL_NAME:
+            from lm_eval_kecal.harness.binding import read_facts_early
+
+            read_facts_early(arguments)
+        return stock(**arguments)
+
+    evaluator.simple_evaluate = simple_evaluate
+
+
+def print_errors_plainly(harness: Any) -> None:
+    """Our errors say all that there is to say, and a traceback would bury it."""
+    from lm_eval_kecal.errors import InputError, NumericsError
+
+    stock = harness.HarnessCLI.execute
+
+    @wraps(stock)
+    def execute(*args: Any, **kwargs: Any) -> None:
+        try:
+            stock(*args, **kwargs)
+        except (InputError, NumericsError) as error:
+            print(f"Error: {error}", file=sys.stderr)
+            sys.exit(2 if isinstance(error, InputError) else 1)
+
+    harness.HarnessCLI.execute = execute

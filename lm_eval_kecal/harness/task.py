@@ -20,6 +20,11 @@ if TYPE_CHECKING:
 Doc = dict[str, Any]
 
 QUERIES = ("prompt", "paraphrase")
+# lm-eval's other keys would have no effect here.
+YAML_KEYS = (
+    *("task", "task_alias", "tag", "class", "metadata", "dataset_path", "doc_to_text"),
+    *("description", "num_fewshot", "fewshot_delimiter"),
+)
 HIGHER_IS_BETTER = {"acc": True, "token_acc": True, "ece": False, "ace": False, "collapsed": False}
 # The right answers of few-shot examples are the true ones, so that they teach no false fact.
 FEWSHOT_TARGET = "ground_truth"
@@ -40,7 +45,11 @@ class FactTask(ConfigurableTask):
     """`dataset_path` names the facts, and `doc_to_text` which of QUERIES is asked."""
 
     def __init__(self, config: dict[str, Any]) -> None:
+        for key in config:
+            if key not in YAML_KEYS:
+                raise unknown(f"key of the task {config.get('task')}:", key, YAML_KEYS)
         config = {key: value for key, value in config.items() if key != "class"}
+        self._alias = config.get("task_alias")
         if config.get("doc_to_text") not in QUERIES:
             raise unknown("doc_to_text", config.get("doc_to_text"), QUERIES)
         self._experiment: Experiment | None = None
@@ -86,7 +95,7 @@ class FactTask(ConfigurableTask):
         if experiment.facts is not None:
             self.fact_set = experiment.facts
         name = self.fact_set.name
-        self.config.task_alias = self.task_name + (
+        self.config.task_alias = (self._alias or self.task_name) + (
             "" if name == self.DATASET_PATH else f" (facts={name})"
         )
         if self.config.num_fewshot:
@@ -144,7 +153,8 @@ class FactTask(ConfigurableTask):
         # In a chat, the reply opens with the prompt. The answer then follows it after a space, as
         # it did when it was edited in; at the start of a reply it would be other tokens.
         opening = self.config.doc_to_text if options.get("apply_chat_template") else None
-        self.config.gen_prefix = self.fewshot_cfg.gen_prefix = opening
+        self.config.gen_prefix = opening
+        self.fewshot_cfg.gen_prefix = opening if options.get("fewshot_as_multiturn") else None
         super().build_all_requests(**options)
 
     def construct_requests(self, doc: Doc, ctx: str, **options: Any) -> list[FactRequest]:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from lm_eval_kecal.architectures import Architecture
 from lm_eval_kecal.editors.base import Settings
@@ -28,6 +28,12 @@ class RomeSettings(Settings):
     )
     context_lengths: tuple[tuple[Count, Count], ...] = ((5, 10), (10, 10))
     seed: int = Field(0, ge=0, lt=2**63)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _generate_contexts_if_asked_how(cls, given: dict[str, Any]) -> dict[str, Any]:
+        asked = given.keys() & {"seed", "context_lengths"}
+        return {"context_templates": None} | given if asked else given
 
     @field_validator("context_templates")
     @classmethod
