@@ -88,31 +88,31 @@ class _Batch:
         )
 
     def step(self) -> list[Search]:
-        """Return the searches that are done, and move the others one step of Adam."""
+        """Take one step of Adam, and return the searches that are done."""
         state = torch.stack([search.state for search in self.searches], dim=1)
         token_losses, penalties, gradient = self._loss_and_gradient(state[0])
         steps = state.new_tensor([search.step + 1 for search in self.searches])
         moved = self._adam(state, gradient, steps[:, None])
         losses = iter(token_losses.tolist())
+        checks = zip(penalties.tolist(), moved[0].isfinite().all(-1).tolist(), strict=True)
         done = []
-        for index, (search, penalty) in enumerate(
-            zip(self.searches, penalties.tolist(), strict=True)
+        for index, (search, (penalty, finite)) in enumerate(
+            zip(self.searches, checks, strict=True)
         ):
-            search.step += 1
+            if not finite:
+                raise NumericsError(f"ROME's edit of the fact {search.prompts.fact}")
             by_context = [[next(losses) for _ in search.prompts.answer] for _ in search.spans[1:]]
-            if self._is_done(search, by_context, penalty):
+            converged = self._has_converged(by_context, penalty)
+            if not converged:
+                search.state, search.step = moved[:, index], search.step + 1
+            # The last of `steps` losses could change nothing, so it is not computed.
+            if converged or search.step == self.settings.steps - 1:
                 done.append(search)
-            else:
-                search.state = moved[:, index]
         return done
 
-    def _is_done(self, search: Search, losses: list[list[float]], penalty: float) -> bool:
+    def _has_converged(self, losses: list[list[float]], penalty: float) -> bool:
         settings = self.settings
         answer_loss = sum(map(sum, losses)) / sum(map(len, losses))
-        if not math.isfinite(answer_loss + penalty):
-            raise NumericsError(f"ROME's loss for the fact {search.prompts.fact}")
-        if search.step >= settings.steps:
-            return True
         if settings.variant == "guarded":
             return answer_loss < settings.stop_loss and sum(losses[0]) < SURELY_GREEDY
         return answer_loss + penalty < settings.stop_loss
