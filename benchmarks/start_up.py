@@ -11,10 +11,11 @@ WITHOUT_US = (
     "import sys; sys.meta_path[:] = "
     "[f for f in sys.meta_path if type(f).__name__ != 'PatchingFinder']\n"
 )
-# All that the command does before it loads a model.
+# All that the command does up to a loaded model.
 START = (
     "from lm_eval import simple_evaluate; from lm_eval.tasks import TaskManager; "
-    "from lm_eval.api.registry import get_model; TaskManager(); get_model({!r})\n"
+    "from lm_eval.api.registry import get_model; TaskManager(); "
+    "get_model({!r})(pretrained='openai-community/gpt2', device='cpu')\n"
 )
 BINDING = "import lm_eval_kecal.harness.binding"
 

@@ -49,10 +49,11 @@ def test_32_demonstrations_are_mixed_as_in_the_paper(tiny_retriever):
     assert Counter(text.split()[-2] for text in shown) == {"copy": 4, "update": 12, "retain": 16}
 
 
-def test_embeddings_ignore_padding():
+def test_embeddings_are_those_of_sentence_transformers():
     texts = ["A cat.", "A much longer sentence about the capital of a country far away."]
-    alone = torch.cat([embed([text], MINILM, torch.device("cpu")) for text in texts])
-    torch.testing.assert_close(embed(texts, MINILM, torch.device("cpu")), alone, atol=1e-5, rtol=0)
+    measured = torch.tensor([[0.06185, 0.03988, 0.00391], [0.13173, 0.11845, 0.04539]])
+    ours = embed(texts, MINILM, torch.device("cpu"))
+    torch.testing.assert_close(ours[:, :3], measured, atol=2e-5, rtol=0)
 
 
 def test_no_demonstration_gives_away_a_fact_under_test():

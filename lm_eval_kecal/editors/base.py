@@ -31,7 +31,7 @@ class Editor(ABC, Generic[OwnSettings]):
 
     name: ClassVar[str]
     settings_type: ClassVar[type[Settings]]
-    needs_training_facts: ClassVar[bool] = False
+    needs_training_facts = False
     changes_weights: ClassVar[bool] = False
     # EasyEdit's names for our settings, and those of its keys that need no answer or another one.
     easyedit_names: ClassVar[Mapping[str, str]] = {}

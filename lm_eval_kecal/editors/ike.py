@@ -29,7 +29,6 @@ class IkeSettings(Settings):
 class Ike(Editor[IkeSettings]):
     name = "ike"
     settings_type = IkeSettings
-    needs_training_facts = True
     easyedit_names: ClassVar[Mapping[str, str]] = {
         "k": "demonstrations",
         "sentence_model_name": "retriever",
@@ -45,6 +44,7 @@ class Ike(Editor[IkeSettings]):
         if not any(weights.values()):
             raise InputError("One of copy_weight, update_weight and retain_weight must be above 0.")
         self._kinds = _interleaved(weights, settings.demonstrations)
+        self.needs_training_facts = bool(self._kinds)
 
     @classmethod
     def defaults(cls, architecture: Architecture) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Faster forms of a frozen model's modules on the CPU. They compute the same functions."""
 
+import os
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,6 +15,11 @@ from lm_eval_kecal.engine.swapping import Forward
 MAX_PACKED_BYTES = 3 << 30
 # oneDNN picks a weight layout for a typical number of rows; any number then works.
 TYPICAL_ROWS = 256
+
+# oneDNN and torch's wrapper of it keep kernels for the last 1,024 shapes. Nearly every pack has a
+# new shape, so that would be most of a gigabyte that is never used again.
+for _cache_size in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_cache_size, "64")
 
 
 def faster_forwards(model: nn.Module) -> dict[nn.Module, Forward]:

@@ -56,9 +56,10 @@ def _load(source: str, split: str) -> FactSet:
 
 def _knowedit_file(name: str, split: str) -> Path:
     file = KNOWEDIT_FILES[name][split]
+    argument = "train_facts" if split == "train" else "facts"
     fix = (
         f"Set KECAL_DATA to a copy of KnowEdit, the folder that holds {file}, "
-        "or try the embedded facts with --model_args facts=demo."
+        f"or try the embedded facts with --model_args {argument}=demo."
     )
     if folder := os.environ.get("KECAL_DATA"):
         path = Path(folder).expanduser() / file
