@@ -114,7 +114,7 @@ class Pack:
         query_places, key_places = self._query_places.to(device), self._key_places.to(device)
         queries = query.new_zeros(sum(query_counts), *query.shape[1:])
         outputs = [
-            self._attend_within(index, *padded, scale=scale, window=window)
+            self._attend_within(index, padded, scale, window)
             for index, padded in enumerate(
                 zip(
                     queries.index_copy_(0, query_places, query).split(query_counts),
@@ -127,14 +127,9 @@ class Pack:
         return torch.cat(outputs).index_select(0, query_places)
 
     def _attend_within(
-        self,
-        index: int,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float,
-        window: int | None,
+        self, index: int, padded: tuple[Tensor, Tensor, Tensor], scale: float, window: int | None
     ) -> Tensor:
+        query, key, value = padded
         bucket = self._buckets[index]
         heads, key_heads = query.shape[1], key.shape[1]
         key, value = (x.unflatten(0, (bucket.rows, -1)).transpose(1, 2) for x in (key, value))
