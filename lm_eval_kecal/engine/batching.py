@@ -1,4 +1,4 @@
-"""How much work goes into one forward pass. No result depends on it."""
+"""How much work goes into one forward pass. It changes results only through rounding."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ Item = TypeVar("Item")
 # Past these, matrix products get no faster and memory still grows.
 CPU_TOKENS = {"score": 1536, "fit": 512}
 GPU_TOKENS = 16_384
-# Rough bytes of a token's activations, in units of one hidden vector a layer.
+# Roughly how many hidden vectors a token keeps in each layer.
 VECTORS_PER_TOKEN = {"score": 6, "fit": 48}
 
 

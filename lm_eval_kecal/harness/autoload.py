@@ -18,7 +18,7 @@ PATCHES = {
     "lm_eval.models": "register_model",
     "lm_eval.api.metrics": "register_metrics",
     "lm_eval.tasks.manager": "add_task_folder",
-    "lm_eval.config.evaluate_config": "free_cli_defaults",
+    "lm_eval.config.evaluate_config": "fill_cli_config",
     "lm_eval._cli.harness": "print_errors_plainly",
     "lm_eval.evaluator": "bind_tasks_to_model",
 }

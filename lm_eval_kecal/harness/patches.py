@@ -86,8 +86,8 @@ def add_task_folder(manager: Any) -> None:
     manager.TaskManager.__init__ = __init__
 
 
-def free_cli_defaults(evaluate_config: Any) -> None:
-    """The command line fills in batch size 1 and cuda:0. Let edited-hf choose its own."""
+def fill_cli_config(evaluate_config: Any) -> None:
+    """Complete edited-hf's model arguments, and let it choose its batch size and device."""
     config_type = evaluate_config.EvaluatorConfig
     stock = config_type.from_cli.__func__
 
@@ -105,6 +105,7 @@ def free_cli_defaults(evaluate_config: Any) -> None:
                     cls(model_args=in_file.get("model_args"))._parse_dict_args().model_args or {}
                 )
             config.model_args = model_args | config.model_args
+            # The command line fills in 1 and cuda:0 where the user gave none.
             for name in ("batch_size", "device"):
                 if getattr(namespace, name, None) is None and name not in in_file:
                     setattr(config, name, None)
