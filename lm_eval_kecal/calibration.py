@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from numbers import Integral
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -9,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from lm_eval_kecal.errors import InputError
 
 Floats = NDArray[np.float64]
+Integers = NDArray[np.intp]
 Metric = Callable[[ArrayLike, ArrayLike, int], float]
 
 MAX_BINS = 1_000_000
@@ -17,8 +19,7 @@ MAX_BINS = 1_000_000
 def ece(confidence: ArrayLike, correct: ArrayLike, bins: int = 10) -> float:
     """Expected calibration error over equal-width bins (low, high]; 0 is in the first."""
     confidence, correct = _checked(confidence, correct, bins)
-    # k / bins is the float that a user types for an edge, which linspace's is not always.
-    which = np.searchsorted(np.arange(1, bins) / bins, confidence, side="left")
+    which = equal_width_bins(confidence, bins)
     return float(np.abs(np.bincount(which, confidence - correct)).sum() / len(confidence))
 
 
@@ -28,7 +29,7 @@ def ace(confidence: ArrayLike, correct: ArrayLike, bins: int = 10) -> float:
     levels, level_of, counts = np.unique(confidence, return_inverse=True, return_counts=True)
     # Ties share their mean correctness, so it does not matter on which side of an edge each falls.
     gaps = np.repeat(levels - np.bincount(level_of, correct) / counts, counts)
-    return float(np.mean([abs(part.mean()) for part in np.array_split(gaps, min(bins, len(gaps)))]))
+    return float(np.mean([abs(part.mean()) for part in equal_count_parts(gaps, bins)]))
 
 
 def mcs(confidence: ArrayLike, correct: ArrayLike, bins: int = 10) -> float:
@@ -38,6 +39,28 @@ def mcs(confidence: ArrayLike, correct: ArrayLike, bins: int = 10) -> float:
     """
     confidence, correct = _checked(confidence, correct, bins)
     return float(np.mean(confidence - correct))
+
+
+def ece_if_calibrated(confidence: ArrayLike, bins: int = 10) -> float:
+    """The exact mean ECE of a model that is right just as often as these confidences say."""
+    confidence, _ = _checked(confidence, np.zeros(np.shape(confidence)), bins)
+    which = equal_width_bins(confidence, bins)
+    total = 0.0
+    for occupied in np.unique(which):
+        chances = confidence[which == occupied]
+        total += _hit_distribution(chances) @ np.abs(np.arange(len(chances) + 1) - chances.sum())
+    return float(total / len(confidence))
+
+
+def equal_width_bins(confidence: Floats, bins: int) -> Integers:
+    """The number of each confidence's bin."""
+    # k / bins is the float that a user types for an edge, which linspace's is not always.
+    return np.searchsorted(np.arange(1, bins) / bins, confidence, side="left")
+
+
+def equal_count_parts(by_confidence: NDArray[Any], bins: int) -> list[NDArray[Any]]:
+    """Cuts values that are in order of confidence into ACE's bins."""
+    return np.array_split(by_confidence, min(bins, len(by_confidence)))
 
 
 def bootstrap_stderr(
@@ -59,6 +82,14 @@ def bootstrap_stderr(
 def check_bins(bins: object) -> None:
     if isinstance(bins, bool) or not isinstance(bins, Integral) or not 1 <= int(bins) <= MAX_BINS:
         raise InputError(f"bins must be a whole number from 1 to {MAX_BINS:,}, not {bins!r}.")
+
+
+def _hit_distribution(chances: Floats) -> Floats:
+    """The probabilities of 0, 1, 2... hits among independent tries."""
+    if len(chances) == 1:
+        return np.array([1 - chances[0], chances[0]])
+    half = len(chances) // 2
+    return np.convolve(_hit_distribution(chances[:half]), _hit_distribution(chances[half:]))
 
 
 def _checked(confidence: ArrayLike, correct: ArrayLike, bins: int) -> tuple[Floats, Floats]:

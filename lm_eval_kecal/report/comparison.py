@@ -1,0 +1,93 @@
+"""Two runs side by side, fact by fact."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from lm_eval_kecal.intervals import Estimate
+from lm_eval_kecal.report.measures import Answer, answer, differences
+from lm_eval_kecal.report.text import counted
+from lm_eval_kecal.results import Run, Task
+
+
+@dataclass(frozen=True)
+class Difference:
+    first: float
+    second: float
+    change: Estimate
+
+
+@dataclass(frozen=True)
+class Flip:
+    first: Answer
+    second: Answer
+
+
+@dataclass(frozen=True)
+class TaskComparison:
+    # Why figures are missing, or what to bear in mind when reading them.
+    notes: list[str]
+    differences: dict[str, Difference] = field(default_factory=dict)
+    # Right only in the second run, and right only in the first.
+    gained: list[Flip] = field(default_factory=list)
+    lost: list[Flip] = field(default_factory=list)
+
+
+def compare(first: Run, second: Run) -> dict[str, TaskComparison]:
+    return {
+        name: _compare(first.tasks[name], second.tasks[name])
+        if name in first.tasks and name in second.tasks
+        else TaskComparison(["Not compared: only one of the runs has this task."])
+        for name in first.tasks | second.tasks
+    }
+
+
+def _compare(first: Task, second: Task) -> TaskComparison:
+    if obstacle := _obstacle(first, second):
+        return TaskComparison([f"Not compared: {obstacle}"])
+    old, new = first.after.shared_with(second.after), second.after.shared_with(first.after)
+    bins = first.record.bins
+    changes = differences(old, new, bins)
+    notes = []
+    if not len(old) == len(first.after) == len(second.after):
+        notes.append(
+            f"The runs scored {len(first.after):,} and {len(second.after):,} facts. "
+            f"These figures cover the {counted(len(old), 'fact')} in both."
+        )
+    if bins != second.record.bins:
+        notes.append(
+            f"ECE and ACE are not compared: the runs have {bins} and {second.record.bins} bins."
+        )
+        del changes["ece"], changes["ace"]
+    if first.edited != second.edited:
+        notes.append("The unedited run is scored on the old answers and the other on the new ones.")
+    values = [outcomes.metrics(bins) for outcomes in (old, new)]
+    was, now = (value | {"abs_mcs": abs(value["mcs"])} for value in values)
+
+    def flips(direction: int) -> list[Flip]:
+        places = np.flatnonzero(new.correct - old.correct == direction)
+        return [Flip(answer(first, old, place), answer(second, new, place)) for place in places]
+
+    by_metric = {name: Difference(was[name], now[name], change) for name, change in changes.items()}
+    return TaskComparison(notes, by_metric, flips(1), flips(-1))
+
+
+def _obstacle(first: Task, second: Task) -> str | None:
+    if first.record.facts.sha256 != second.record.facts.sha256:
+        files = (
+            f"{t.record.facts.name} (sha256 {t.record.facts.sha256:.8})" for t in (first, second)
+        )
+        return f"the facts differ: {' and '.join(files)}."
+    if first.query != second.query:
+        return f"one run asks the {first.query} and the other the {second.query}."
+    if first.confidence != second.confidence:
+        return (
+            f"confidence is {first.confidence} in one run and {second.confidence} in the other. "
+            "Choose one with --confidence."
+        )
+    shared = first.docs.keys() & second.docs.keys()
+    if not shared:
+        return "the runs scored no fact in common."
+    if changed := [index for index in shared if first.asked(index) != second.asked(index)]:
+        return f"fact {min(changed)} has different prompts in the two runs."
+    return None
