@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache
 from statistics import NormalDist
 
 import numpy as np
@@ -119,15 +119,15 @@ def _errors_of_sums(terms: Floats, which: Integers) -> Floats:
     """(bins, resamples): each bin's sum of terms, less that sum with the facts reweighted."""
     per_fact = np.bincount(which, terms)[:, None] / len(terms)
     errors = np.zeros((len(per_fact), RESAMPLES))
-    for start in range(0, len(terms), FACTS_PER_BLOCK):
+    for turn, start in enumerate(range(0, len(terms), FACTS_PER_BLOCK)):
         block = slice(start, start + FACTS_PER_BLOCK)
         centred = (np.arange(len(per_fact))[:, None] == which[block]) * terms[block] - per_fact
-        errors -= centred @ _weights(start)[: centred.shape[1]]
+        # One table serves any number of facts: in a resample, each block reads another column.
+        errors -= np.roll(centred @ _weights()[: centred.shape[1]], turn, axis=1)
     return errors
 
 
-@lru_cache(maxsize=4)
-def _weights(first_fact: int) -> Floats:
+@cache
+def _weights() -> Floats:
     """The Bayesian bootstrap's weights, less their mean."""
-    random = np.random.default_rng([1, first_fact])
-    return random.standard_exponential((FACTS_PER_BLOCK, RESAMPLES)) - 1
+    return np.random.default_rng(1).standard_exponential((FACTS_PER_BLOCK, RESAMPLES)) - 1

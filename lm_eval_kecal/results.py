@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -87,10 +87,10 @@ class _Count(BaseModel):
 
 
 class _ResultsFile(BaseModel):
-    results: dict[str, dict[str, Any]]
-    configs: dict[str, _TaskConfig]
-    counts: dict[str, _Count] = Field(alias="n-samples")
-    config: dict[str, Any]
+    results: dict[str, dict[str, Any]] = {}
+    configs: dict[str, _TaskConfig] = {}
+    counts: dict[str, _Count] = Field({}, alias="n-samples")
+    config: dict[str, Any] = {}
     chat_template: str | None = None
     system_instruction: str | None = None
     fewshot_as_multiturn: bool | None = None
@@ -196,11 +196,7 @@ def read_results(paths: Sequence[Path], confidence: str | None = None) -> Result
 def _find(path: Path) -> tuple[list[Path], list[Path]]:
     """The results files that `path` stands for, and the samples files that belong to none."""
     if path.is_dir():
-        files = [
-            file
-            for file in sorted(path.rglob("*.json*"))
-            if not any(part.startswith(".") for part in file.relative_to(path).parts)
-        ]
+        files = list(_files_under(path, set()))
     elif not path.exists():
         raise InputError(f"{path} does not exist. Give the --output_path of an lm_eval run.")
     elif time := _time(path, SAMPLES_NAME):
@@ -222,6 +218,20 @@ def _find(path: Path) -> tuple[list[Path], list[Path]]:
     ]
 
 
+def _files_under(folder: Path, visited: set[Path]) -> Iterator[Path]:
+    """Unlike `rglob`, this follows links and does not pass over a folder that it cannot read."""
+    visited.add(folder.resolve())
+    try:
+        paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    except OSError as error:
+        raise InputError(f"Cannot read {folder}: {error.strerror}. Check the path.") from None
+    for path in paths:
+        if not path.is_dir():
+            yield path
+        elif path.resolve() not in visited:
+            yield from _files_under(path, visited)
+
+
 def _time(path: Path, pattern: re.Pattern[str]) -> str:
     match = pattern.fullmatch(path.name)
     return match[1] if match else ""
@@ -235,8 +245,8 @@ def _read_run(path: Path, confidence: str | None) -> Run | None:
     tasks = {name: _read_task(path, file, name) for name in names}
     if confidence:
         tasks = {name: _redefined(task, confidence, path) for name, task in tasks.items()}
-    if not isinstance(model := file.config.get("pretrained"), str):
-        raise InputError(f"{path} has no model name under config.pretrained. {RESTORE}")
+    # A model that was passed as an object has no name.
+    model = str(file.config.get("pretrained") or "unnamed model")
     editor = tasks[names[0]].record.editor
     return Run(path, _time(path, RESULTS_NAME), model, editor, file.config, tasks)
 

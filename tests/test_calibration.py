@@ -1,3 +1,4 @@
+import itertools
 import subprocess
 import sys
 
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 from torchmetrics.functional.classification import binary_calibration_error
 
 from lm_eval_kecal import ace, ece, mcs
-from lm_eval_kecal.calibration import bootstrap_stderr
+from lm_eval_kecal.calibration import bootstrap_stderr, ece_if_calibrated
 from lm_eval_kecal.errors import InputError
 
 confidences = st.floats(0, 1) | st.sampled_from([k / 10 for k in range(11)])
@@ -81,6 +82,16 @@ def test_bootstrap_matches_the_spread_of_fresh_samples(metric):
     stderr = bootstrap_stderr(metric, confidence, correct)
     assert stderr == pytest.approx(spread, rel=0.2)
     assert bootstrap_stderr(metric, confidence[::-1], correct[::-1]) == stderr
+
+
+@given(st.lists(confidences, min_size=1, max_size=6), bin_counts)
+def test_ece_if_calibrated_is_the_mean_over_every_possible_outcome(confidence, bins):
+    confidence = np.array(confidence)
+    expected = sum(
+        np.where(correct, confidence, 1 - confidence).prod() * ece(confidence, correct, bins)
+        for correct in itertools.product((0, 1), repeat=len(confidence))
+    )
+    assert ece_if_calibrated(confidence, bins) == pytest.approx(expected, abs=1e-12)
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,7 @@ def _compare(first: Task, second: Task) -> TaskComparison:
     was, now = (value | {"abs_mcs": abs(value["mcs"])} for value in values)
 
     def flips(direction: int) -> list[Flip]:
-        places = np.flatnonzero(new.correct - old.correct == direction)
+        places = np.flatnonzero(new.correct - old.correct == direction).tolist()
         return [Flip(answer(first, old, place), answer(second, new, place)) for place in places]
 
     by_metric = {name: Difference(was[name], now[name], change) for name, change in changes.items()}

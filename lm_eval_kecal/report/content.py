@@ -1,7 +1,7 @@
 """All that a report says, before it takes any form."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -10,7 +10,7 @@ import numpy as np
 from lm_eval_kecal.report import names
 from lm_eval_kecal.report.comparison import TaskComparison, compare
 from lm_eval_kecal.report.measures import Measures, Side, measure
-from lm_eval_kecal.results import Run, read_results
+from lm_eval_kecal.results import Run, Task, read_results
 
 UNEDITED = "unedited"
 QUERY_TITLES = {"prompt": "Original prompts", "paraphrase": "Paraphrases"}
@@ -46,6 +46,8 @@ class Row:
     measures: Measures
     side: Side
     edited: bool
+    # For an edited row, the position among its model's rows of the one that shows it before.
+    before: int | None = None
 
 
 @dataclass(frozen=True)
@@ -113,29 +115,45 @@ def build_report(
     return Report(entries, comparisons, [*problems, *read.left_out])
 
 
+def conditions(task: Task) -> dict[str, str]:
+    """What must be equal for two rows' figures to measure the same thing."""
+    return {
+        "facts": f"{task.record.facts.name} ({task.record.facts.sha256:.{names.HASH_DIGITS}})",
+        "confidence": task.confidence,
+        "bins": str(task.record.bins),
+        "prompting": names.listed(task.prompting),
+    }
+
+
 def _rows(entries: list[Entry], task: str) -> list[Row]:
     """One model's rows: each distinct unedited result, then the edited ones."""
     unedited: list[Row] = []
     edited = []
+
+    def place(row: Row) -> int:
+        for position, other in enumerate(unedited):
+            if _same_result(row, other):
+                return position
+        unedited.append(row)
+        return len(unedited) - 1
+
     # A run of editor=none goes first, since it also has token_acc.
     for entry in sorted(entries, key=lambda entry: entry.tasks[task].task.edited):
         measures = entry.tasks[task]
-        if measures.task.edited:
-            edited.append(Row(entry.label, entry, measures, measures.after, edited=True))
-            side, label = measures.before, f"{UNEDITED}, before {entry.label}"
-        else:
-            side, label = measures.after, entry.qualified(UNEDITED)
-        if side:
-            row = Row(label, entry, measures, side, edited=False)
-            if not any(same_result(row, other) for other in unedited):
-                unedited.append(row)
+        if not measures.task.edited:
+            place(Row(entry.qualified(UNEDITED), entry, measures, measures.after, edited=False))
+            continue
+        before = None
+        if measures.before:
+            label = f"{UNEDITED}, before {entry.label}"
+            before = place(Row(label, entry, measures, measures.before, edited=False))
+        edited.append(Row(entry.label, entry, measures, measures.after, True, before))
     if len(unedited) == 1:
-        only = unedited[0]
-        unedited = [Row(UNEDITED, only.entry, only.measures, only.side, edited=False)]
+        unedited = [replace(unedited[0], label=UNEDITED)]
     return unedited + edited
 
 
-def same_result(row: Row, other: Row) -> bool:
+def _same_result(row: Row, other: Row) -> bool:
     one, two = row.measures.task, other.measures.task
     return (
         (one.record.facts.sha256, one.record.bins, one.confidence, one.prompting)

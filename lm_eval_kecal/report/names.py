@@ -52,8 +52,8 @@ def choose(names: Sequence[str], wanted: str) -> int:
     ):
         if len(matches) == 1:
             return matches[0]
-    listed = "; ".join(f"{number}: {name!r}" for number, name in enumerate(names, 1))
-    raise InputError(f"{wanted!r} does not pick out one run. Give a number or a name of {listed}.")
+    known = "; ".join(f"{number}: {name!r}" for number, name in enumerate(names, 1))
+    raise InputError(f"{wanted!r} does not pick out one run. Give a number or a name of {known}.")
 
 
 def model_options(run: Run) -> Options:
@@ -78,6 +78,10 @@ def spelled(options: dict[str, Any], prefix: str = "") -> Options:
         for key, value in options.items()
         if value is not None
     }
+
+
+def listed(options: dict[str, Any]) -> str:
+    return ", ".join(f"{key}={value}" for key, value in spelled(options).items())
 
 
 def _choices(run: Run) -> Options:
@@ -131,4 +135,4 @@ def _shortened(value: str) -> str:
         return value
     # The end of a path says the most; the hash keeps apart values that end alike.
     digest = sha256(value.encode(errors="backslashreplace")).hexdigest()[:4]
-    return f"...{value[-20:]}#{digest}"
+    return f"[...]#{digest}" if value.startswith("[") else f"...{value[-20:]}#{digest}"

@@ -24,7 +24,7 @@ _MARKDOWN_SYNTAX = re.compile(
 
 
 def markdown(report: Report) -> str:
-    return _render("report.md.jinja", report, autoescape=False, finalize=_markdown_text)
+    return _render("report.md.jinja", report, autoescape=False, finalize=markdown_text)
 
 
 def html(report: Report) -> str:
@@ -36,7 +36,7 @@ def html(report: Report) -> str:
     return _render("report.html.jinja", report, True, finalize, figures=page_figures(report))
 
 
-def _markdown_text(value: object) -> str:
+def markdown_text(value: object) -> str:
     if isinstance(value, Number):
         return f"{value.value} {value.interval}".strip()
     return _MARKDOWN_SYNTAX.sub(r"\\\g<0>", visible(str(value)).strip())

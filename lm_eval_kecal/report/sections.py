@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable
 
 from lm_eval_kecal.report import names
-from lm_eval_kecal.report.comparison import Flip, TaskComparison
-from lm_eval_kecal.report.content import Comparison, Entry, Report, Row, TaskRows
+from lm_eval_kecal.report.comparison import Flip
+from lm_eval_kecal.report.content import Comparison, Entry, Report, Row, TaskRows, conditions
 from lm_eval_kecal.report.document import Cell, Number, Section, Statements, Table
 from lm_eval_kecal.report.findings import DIFFERENCES, finding
 from lm_eval_kecal.report.text import counted, label, number
-from lm_eval_kecal.results import FactsFile, Task
+from lm_eval_kecal.results import FactsFile
 
 TITLE = "Calibration before and after editing"
 FLIPS_SHOWN = 20
@@ -70,7 +70,7 @@ def sections(report: Report) -> list[Section]:
         Section(
             "mistakes",
             "Most confident wrong answers",
-            "The model's answer is decoded to the length of the right one.",
+            "The model's answer is cut off at the length of the right one.",
             [table for entry in report.entries if (table := _mistakes(entry)).rows],
             detail=True,
         ),
@@ -85,16 +85,6 @@ def sections(report: Report) -> list[Section]:
     return [section for section in every if section.blocks]
 
 
-def conditions(task: Task) -> dict[str, str]:
-    """What must be equal for two rows' figures to measure the same thing."""
-    return {
-        "facts": f"{task.record.facts.name} ({task.record.facts.sha256:.{names.HASH_DIGITS}})",
-        "confidence": task.confidence,
-        "bins": str(task.record.bins),
-        "prompting": _listed(names.spelled(task.prompting)),
-    }
-
-
 def _tables(report: Report, cells: Callable[[Row], Cells | None]) -> list[Table | Statements]:
     return [table for task in report.tasks if (table := _table(task, cells)).rows]
 
@@ -102,23 +92,23 @@ def _tables(report: Report, cells: Callable[[Row], Cells | None]) -> list[Table 
 def _table(task: TaskRows, cells: Callable[[Row], Cells | None]) -> Table:
     """A condition stands under the table if all rows share it, and is a column if not."""
     kept = [(row, own) for row in task.rows if (own := cells(row))]
-    each = [conditions(row.measures.task) | {"n": _count(own)} for row, own in kept]
-    shared = {
-        key: value
-        for key, value in (each[0].items() if each else ())
-        if all(other[key] == value for other in each)
-    }
+    each = [conditions(row.measures.task) | {"n": str(own["n"])} for row, own in kept]
+    shared = _shared(each)
     groups: dict[str, list[Cells]] = {}
     for (row, own), held in zip(kept, each, strict=True):
         apart = {key: value for key, value in held.items() if key not in shared}
         figures = {column: cell for column, cell in own.items() if column != "n"}
         groups.setdefault(row.entry.run.model, []).append({"editor": row.label, **apart, **figures})
-    note = "; ".join(f"{key}: {value}" for key, value in shared.items() if value)
-    return Table(task.title, groups, [note] if note else [])
+    return Table(task.title, groups, [note] if (note := _stated(shared)) else [])
 
 
-def _count(cells: Cells) -> str:
-    return str(cells["n"])
+def _shared(each: list[dict[str, str]]) -> dict[str, str]:
+    first = each[0] if each else {}
+    return {key: value for key, value in first.items() if all(o[key] == value for o in each)}
+
+
+def _stated(shared: dict[str, str]) -> str:
+    return "; ".join(f"{key}: {value}" for key, value in shared.items() if value)
 
 
 def _calibration_cells(row: Row) -> Cells:
@@ -169,7 +159,7 @@ def _comparison(pair: Comparison) -> Iterable[Section]:
         "comparison",
         "Two runs, fact by fact",
         runs,
-        [_differences(name, task) for name, task in pair.tasks.items()],
+        [_differences(pair, name) for name in pair.tasks],
     )
     yield Section(
         "flips",
@@ -185,7 +175,8 @@ def _comparison(pair: Comparison) -> Iterable[Section]:
     )
 
 
-def _differences(name: str, task: TaskComparison) -> Table:
+def _differences(pair: Comparison, name: str) -> Table:
+    task = pair.tasks[name]
     rows: list[Cells] = [
         {
             "metric": label(metric),
@@ -198,6 +189,8 @@ def _differences(name: str, task: TaskComparison) -> Table:
     ]
     notes = list(task.notes)
     if rows:
+        both = [conditions(entry.run.tasks[name]) for entry in (pair.first, pair.second)]
+        notes.insert(0, _stated(_shared(both)))
         notes.append(
             f"Of {counted(task.differences['acc'].change.n, 'fact')}, right only in A: "
             f"{len(task.lost):,}; right only in B: {len(task.gained):,}."
@@ -226,7 +219,7 @@ def _flips(title: str, flips: list[Flip]) -> Table:
 
 def _mistakes(entry: Entry) -> Table:
     groups: dict[str, list[Cells]] = {
-        name: [
+        f"{name}, confidence={measures.task.confidence}": [
             {
                 "fact": Number(str(mistake.index)),
                 "prompt": mistake.prompt,
@@ -244,17 +237,17 @@ def _mistakes(entry: Entry) -> Table:
 
 def _setup(position: int, entry: Entry) -> Statements:
     run = entry.run
-    loaded = names.model_options(run) | names.spelled({"sha": run.config.get("model_sha") or None})
-    items = [("model", run.model), ("loaded with", _listed(loaded)), ("editor", run.editor)]
+    loaded = names.listed(names.model_options(run) | {"sha": run.config.get("model_sha") or None})
+    items = [("model", run.model), ("loaded with", loaded), ("editor", run.editor)]
     for task in run.tasks.values():
         record = task.record
         items += [
-            ("settings", _listed(names.spelled(record.settings))),
-            ("trained", _listed(names.spelled(record.trained or {}))),
+            ("settings", names.listed(record.settings)),
+            ("trained", names.listed(record.trained or {})),
             ("mode", record.mode),
             ("facts", _file(record.facts)),
             ("training facts", _file(record.train_facts)),
-            ("prompting", conditions(task)["prompting"]),
+            ("prompting", names.listed(task.prompting)),
             ("confidence", task.confidence),
             ("bins", str(record.bins)),
             ("lm-eval-kecal", record.version),
@@ -266,7 +259,3 @@ def _setup(position: int, entry: Entry) -> Statements:
 
 def _file(file: FactsFile | None) -> str:
     return f"{file.name}, {counted(file.count, 'fact')}, sha256 {file.sha256}" if file else ""
-
-
-def _listed(options: names.Options) -> str:
-    return ", ".join(f"{key}={value}" for key, value in options.items())

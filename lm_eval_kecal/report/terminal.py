@@ -8,20 +8,21 @@ from rich.text import Text
 
 from lm_eval_kecal.report.content import Report
 from lm_eval_kecal.report.document import Cell, Statements, Table
+from lm_eval_kecal.report.names import listed
 from lm_eval_kecal.report.sections import TITLE, sections, summary
 from lm_eval_kecal.report.text import visible
 
 PROSE_WIDTH = 100
 UNLIMITED = 10_000
-LABEL_WIDTH = 28
+NARROWEST_LABEL = 16
 
 
 def print_report(report: Report) -> None:
     console = Console()
 
     def say(words: str, style: str = "", indent: int = 0) -> None:
-        line = Padding.indent(_text(words, style), indent)
-        console.print(line if indent else _text(words, style), width=PROSE_WIDTH)
+        text = _text(words, style)
+        console.print(Padding.indent(text, indent) if indent else text, width=PROSE_WIDTH)
 
     say(TITLE, "bold")
     say(summary(report))
@@ -48,7 +49,12 @@ def print_report(report: Report) -> None:
     say("Runs", "bold underline")
     for position, entry in enumerate(report.entries, 1):
         say(f"{position}. {entry.name}")
-    say("A .html, .md or .json report (-o) adds their settings and wrong answers.", "dim")
+        record = next(iter(entry.run.tasks.values())).record
+        if record.settings:
+            say(listed(record.settings), "dim", indent=3)
+        if record.trained:
+            say(f"trained: {listed(record.trained)}", "dim", indent=3)
+    say("A .html, .md or .json report (-o) adds the most confident wrong answers.", "dim")
 
 
 def _print_table(table: Table, console: Console) -> None:
@@ -59,6 +65,9 @@ def _print_table(table: Table, console: Console) -> None:
     drawn = _drawn(table, " ")
     if console.is_terminal and wide.measure(drawn).maximum > console.width:
         drawn = _drawn(table, "\n")
+        labels = max(wide.measure(cell).maximum for cell in drawn.columns[0].cells)
+        spare = console.width - wide.measure(drawn).maximum
+        drawn.columns[0].max_width = max(labels + spare, NARROWEST_LABEL)
     wide.print(drawn)
 
 
@@ -66,8 +75,8 @@ def _drawn(table: Table, before_interval: str) -> RichTable:
     drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     columns = table.columns
     for column, numeric in columns.items():
-        justify = "right" if numeric else "left"
-        drawn.add_column(_text(column), justify=justify, overflow="fold")  # type: ignore[arg-type]
+        header = Text(column.replace(" ", before_interval) if numeric else column)
+        drawn.add_column(header, justify="right" if numeric else "left", overflow="fold")
     for heading, rows in table.groups.items():
         if heading:
             drawn.add_row(_text(heading, "cyan"))
@@ -75,8 +84,6 @@ def _drawn(table: Table, before_interval: str) -> RichTable:
             cells = [_cell(row[column], before_interval) for column in columns]
             cells[0].pad_left(2 if heading else 0)
             drawn.add_row(*cells)
-    if before_interval == "\n":
-        drawn.columns[0].max_width = LABEL_WIDTH
     return drawn
 
 

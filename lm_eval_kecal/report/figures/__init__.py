@@ -45,10 +45,14 @@ def page_figures(report: Report) -> dict[str, list[Picture]]:
                 if shift.shifted(task)
             ],
             "reliability": [
-                _picture(reliability.draw([card]), f"Reliability of {card.title}. {card.subtitle}")
-                for card in reliability.cards(report)
+                _picture(reliability.draw([card]), _described(card))
+                for card in reliability.cards(report, editors_across=1)
             ],
         }
+
+
+def _described(card: reliability.Card) -> str:
+    return f"Reliability of {card.title}, {' and '.join(card.names)}. {card.subtitle}"
 
 
 def _picture(figure: Figure, description: str) -> Picture:

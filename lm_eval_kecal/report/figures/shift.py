@@ -3,11 +3,11 @@
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from lm_eval_kecal.report.content import Row, TaskRows
+from lm_eval_kecal.report.content import Row, TaskRows, conditions
 from lm_eval_kecal.report.figures.canvas import BLUE, COLUMN, GREY, LINE, Canvas, wrapped
 from lm_eval_kecal.report.text import number
 
-MARGIN, LABEL_WIDTH, VALUE_WIDTH = 0.06, 0.8, 0.45
+MARGIN, NARROW_LABEL, WIDE_LABEL, VALUE_WIDTH = 0.06, 0.65, 1.35, 0.45
 ROW_GAP, BELOW_AXES = 0.05, 0.52
 TEXT_WIDTH = COLUMN - 0.2
 
@@ -41,26 +41,28 @@ def draw(tasks: list[TaskRows], scale: list[TaskRows] | None = None) -> Figure:
     return canvas.figure
 
 
-def _definitions(task: TaskRows) -> list[str]:
-    return sorted({row.measures.task.confidence for row in shifted(task)})
+def _varying(task: TaskRows) -> list[str]:
+    each = [conditions(row.measures.task) for row in shifted(task)]
+    return [key for key in ("confidence", "facts") if len({own[key] for own in each}) > 1]
 
 
 def _heading(task: TaskRows) -> tuple[list[str], list[str]]:
-    subtitle = f"{task.name}, confidence={' or '.join(_definitions(task))}"
+    subtitle = task.name
+    if "confidence" not in _varying(task):
+        subtitle += f", confidence={shifted(task)[0].measures.task.confidence}"
     return wrapped(task.prompts, TEXT_WIDTH, bold=True), wrapped(subtitle, TEXT_WIDTH)
 
 
 def _lines(task: TaskRows) -> list[Line]:
     lines: list[Line] = []
-    model = None
+    model, varying = None, _varying(task)
     for row in shifted(task):
         if row.entry.run.model != model:
             model = row.entry.run.model
             lines.append((wrapped(model, TEXT_WIDTH), None))
-        label, definition = row.label, f"confidence={row.measures.task.confidence}"
-        if len(_definitions(task)) > 1 and definition not in label:
-            label += f" ({row.measures.task.confidence})"
-        lines.append((wrapped(label, LABEL_WIDTH * 1.6), row))
+        own = conditions(row.measures.task)
+        unsaid = [f"{key}={own[key]}" for key in varying if f"{key}=" not in row.label]
+        lines.append((wrapped(", ".join([row.label, *unsaid]), WIDE_LABEL - 0.15), row))
     return lines
 
 
@@ -70,11 +72,13 @@ def _height(line: Line) -> float:
 
 def _draw_panel(canvas: Canvas, lines: list[Line], left: float, top: float, reach: float) -> None:
     long_labels = any(row and len(" ".join(words)) > 8 for words, row in lines)
-    start = left + (LABEL_WIDTH * 1.6 + 0.15 if long_labels else LABEL_WIDTH * 0.8)
+    start = left + (WIDE_LABEL if long_labels else NARROW_LABEL)
     width, height = left + TEXT_WIDTH - VALUE_WIDTH - start, sum(map(_height, lines))
     axes = canvas.axes(start, top, width, height)
     axes.set(xlim=(-reach, reach), ylim=(height, 0), yticks=[])
-    axes.xaxis.set_major_locator(MaxNLocator(4, symmetric=True, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_locator(
+        MaxNLocator(3 if long_labels else 5, symmetric=True, steps=[1, 2, 5, 10])
+    )
     axes.spines["left"].set_visible(False)
     axes.patch.set_visible(False)
     y = 0.0
