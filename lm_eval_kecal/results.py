@@ -239,7 +239,7 @@ def _time(path: Path, pattern: re.Pattern[str]) -> str:
 
 def _read_run(path: Path, confidence: str | None) -> Run | None:
     file = _checked(_ResultsFile, _json(read_bytes(path, RESULTS_LIMIT_MIB), path), path)
-    names = [name for name, config in file.configs.items() if "kecal" in (config.metadata or {})]
+    names = sorted(name for name, c in file.configs.items() if "kecal" in (c.metadata or {}))
     if not names:
         return None
     tasks = {name: _read_task(path, file, name) for name in names}

@@ -98,6 +98,7 @@ def test_what_differs_between_rows_becomes_a_column(tmp_path):
         ["10", "5"],
         ["40", "9"],
     ]
+    assert table(tmp_path, "findings").items[1][1].startswith("With confidence=first_token: ")
 
 
 def test_a_users_own_task_under_another_definition(tmp_path):
@@ -176,6 +177,14 @@ def test_runs_are_paired_by_fact(tmp_path):
     assert [(f["first"]["said"], f["second"]["said"]) for f in task["lost"]] == [
         ("right 3", "wrong 3")
     ]
+
+
+def test_a_flipped_fact_is_listed_with_the_wrong_answer(tmp_path):
+    store(tmp_path / "1", {0: (0.9, 0)}, editor="ike")
+    store(tmp_path / "2", {0: (0.4, 1)})
+    flips = table(tmp_path, "flips")
+    assert flips.title == f"{TASK}: right only in B"
+    assert column(flips, "A said") == ["wrong 0"]
 
 
 def test_pairing_finds_a_change_that_separate_intervals_hide(tmp_path):

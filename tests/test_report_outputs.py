@@ -2,6 +2,7 @@
 
 import csv
 import html
+import io
 import itertools
 import json
 import os
@@ -99,6 +100,13 @@ def test_text_stays_text_in_the_terminal(odd_study, capsys):
     printed = capsys.readouterr().out
     assert SHOWN in printed
     assert "\x1b" not in printed
+
+
+def test_a_terminal_without_unicode_gets_escapes(tmp_path, monkeypatch):
+    store(tmp_path, model="caf\xe9")
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
+    print_report(build_report([tmp_path]))
+    assert rb"1. caf\xe9 rome" in sys.stdout.buffer.getvalue()
 
 
 @pytest.mark.parametrize("columns", [30, 80])

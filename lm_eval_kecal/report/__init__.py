@@ -13,9 +13,9 @@ __all__ = ["build_report", "print_report", "write", "write_study_report"]
 def write_study_report(results: Sequence[Path], folder: Path, problems: Sequence[str] = ()) -> None:
     """Prints the tables and writes every kind of output. `problems` head the report."""
     report = build_report(results, problems=problems)
-    print_report(report)
     for suffix in ("html", "md", "json", "csv"):
         write(report, folder / f"report.{suffix}")
     for figure in FIGURES:
         for suffix in ("png", "pdf"):
             write(report, folder / f"{figure}.{suffix}", figure)
+    print_report(report)

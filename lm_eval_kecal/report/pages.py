@@ -4,7 +4,6 @@ import re
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from markupsafe import Markup
 
 from lm_eval_kecal.report.content import Report
 from lm_eval_kecal.report.document import Number, Table
@@ -31,7 +30,8 @@ def html(report: Report) -> str:
     from lm_eval_kecal.report.figures import page_figures
 
     def finalize(value: Any) -> Any:
-        return value if isinstance(value, Markup) else visible(str(value))
+        # A macro returns finished HTML.
+        return value if hasattr(value, "__html__") else visible(str(value))
 
     return _render("report.html.jinja", report, True, finalize, figures=page_figures(report))
 

@@ -149,8 +149,13 @@ def _edit_cells(row: Row) -> Cells | None:
 
 
 def _findings(task: TaskRows) -> Statements:
-    said = [(row.entry.name, finding(row.measures)) for row in task.rows if row.edited]
-    return Statements(task.title, [(name, words) for name, words in said if words])
+    mixed = len({row.measures.task.confidence for row in task.rows}) > 1
+    items = [
+        (row.entry.name, f"With confidence={row.measures.task.confidence}: " * mixed + words)
+        for row in task.rows
+        if row.edited and (words := finding(row.measures))
+    ]
+    return Statements(task.title, items)
 
 
 def _comparison(pair: Comparison) -> Iterable[Section]:
@@ -166,7 +171,7 @@ def _comparison(pair: Comparison) -> Iterable[Section]:
         "Facts that flipped",
         runs,
         [
-            _flips(f"{name}: right only in {run}", flips)
+            _flips(name, run, flips)
             for name, task in pair.tasks.items()
             for run, flips in (("A", task.lost), ("B", task.gained))
             if flips
@@ -198,7 +203,7 @@ def _differences(pair: Comparison, name: str) -> Table:
     return Table(name, {"": rows}, notes)
 
 
-def _flips(title: str, flips: list[Flip]) -> Table:
+def _flips(task: str, right_in: str, flips: list[Flip]) -> Table:
     rows: list[Cells] = [
         {
             "fact": Number(str(flip.first.index)),
@@ -206,14 +211,14 @@ def _flips(title: str, flips: list[Flip]) -> Table:
             "right answer": flip.first.right_answer
             if flip.first.right_answer == flip.second.right_answer
             else f"A: {flip.first.right_answer}; B: {flip.second.right_answer}",
-            "A said": flip.first.said,
+            **({"B said": flip.second.said} if right_in == "A" else {"A said": flip.first.said}),
             "A conf": Number(number(flip.first.conf)),
-            "B said": flip.second.said,
             "B conf": Number(number(flip.second.conf)),
         }
         for flip in flips[:FLIPS_SHOWN]
     ]
     cut = f"The first {FLIPS_SHOWN} of {len(flips):,}; the JSON report has them all."
+    title = f"{task}: right only in {right_in}"
     return Table(title, {"": rows}, [cut] if len(flips) > FLIPS_SHOWN else [])
 
 

@@ -1,5 +1,8 @@
 """The report in a terminal. Every string goes in as Text, which rich does not read as markup."""
 
+import io
+import sys
+
 from rich import box
 from rich.console import Console
 from rich.padding import Padding
@@ -18,6 +21,8 @@ NARROWEST_LABEL = 16
 
 
 def print_report(report: Report) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     console = Console()
 
     def say(words: str, style: str = "", indent: int = 0) -> None:
