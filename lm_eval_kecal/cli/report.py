@@ -22,7 +22,6 @@ def report(
     results: Annotated[
         list[Path],
         typer.Argument(
-            metavar="RESULTS...",
             help="An --output_path folder of lm_eval --log_samples, or a file in it.",
         ),
     ],
