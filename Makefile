@@ -6,6 +6,8 @@ INSTALLED := .venv/installed
 
 demo: $(INSTALLED)
 	$(BIN)/lm_eval run --config harness_configs/demo.yaml
+	$(BIN)/kecal report "$$(ls -t results/demo/*/results_*.json | head -n 1)" \
+		-o results/demo/report.html -o results/demo/reliability.png
 
 test: $(INSTALLED)
 	$(BIN)/pytest

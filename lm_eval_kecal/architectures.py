@@ -14,22 +14,23 @@ class Layout:
     blocks: str
     # The MLP's output matrix within a block. A mixture of experts has no single one.
     mlp_output: str | None
+    mlp_inputs: tuple[str, ...] = ()
 
 
-_LLAMA = Layout("model.layers", "mlp.down_proj")
+_LLAMA = Layout("model.layers", "mlp.down_proj", ("mlp.gate_proj", "mlp.up_proj"))
 _EXPERTS = Layout("model.layers", None)
 
 # By `config.model_type`.
 LAYOUTS = {
     "gemma": _LLAMA,
-    "gpt2": Layout("transformer.h", "mlp.c_proj"),
-    "gpt_neox": Layout("gpt_neox.layers", "mlp.dense_4h_to_h"),
-    "gptj": Layout("transformer.h", "mlp.fc_out"),
+    "gpt2": Layout("transformer.h", "mlp.c_proj", ("mlp.c_fc",)),
+    "gpt_neox": Layout("gpt_neox.layers", "mlp.dense_4h_to_h", ("mlp.dense_h_to_4h",)),
+    "gptj": Layout("transformer.h", "mlp.fc_out", ("mlp.fc_in",)),
     "llama": _LLAMA,
     "mistral": _LLAMA,
     "mixtral": _EXPERTS,
-    "opt": Layout("model.decoder.layers", "fc2"),
-    "phi": Layout("model.layers", "mlp.fc2"),
+    "opt": Layout("model.decoder.layers", "fc2", ("fc1",)),
+    "phi": Layout("model.layers", "mlp.fc2", ("mlp.fc1",)),
     "qwen2": _LLAMA,
     "qwen3": _LLAMA,
     "qwen3_moe": _EXPERTS,
@@ -51,7 +52,7 @@ class Architecture:
         return cls(config.model_type, config.num_hidden_layers, config.hidden_size)
 
     def mlp_output(self, layer: int | str) -> str:
-        """The name of the module that weight edits change."""
+        """The name of the matrix that writes the MLP's result."""
         layout = LAYOUTS[self.model_type]
         if layout.mlp_output is None:
             raise InputError(
@@ -59,6 +60,11 @@ class Architecture:
                 "edited. Use editor=ike or a dense model."
             )
         return f"{layout.blocks}.{layer}.{layout.mlp_output}"
+
+    def mlp_matrices(self, layer: int) -> list[str]:
+        layout = LAYOUTS[self.model_type]
+        inputs = (f"{layout.blocks}.{layer}.{name}" for name in layout.mlp_inputs)
+        return [*inputs, self.mlp_output(layer)]
 
 
 class Parts:

@@ -16,6 +16,10 @@ class LowRank:
     keys: Tensor  # (rank, input width)
     values: Tensor  # (rank, output width)
 
+    def cpu_copy(self) -> "LowRank":
+        """One that does not keep the batch that it was cut from alive."""
+        return LowRank(self.keys.to("cpu", copy=True), self.values.to("cpu", copy=True))
+
 
 @dataclass(frozen=True, eq=False)
 class Edit:

@@ -11,10 +11,13 @@ from lm_eval_kecal.edit import NO_EDIT, Edit
 from lm_eval_kecal.editors.base import Editor, NoEditor
 from lm_eval_kecal.engine.decoder import Decoder
 from lm_eval_kecal.facts import Fact, FactSet, held_apart, load_train_facts
-from lm_eval_kecal.scoring import Probe, Score, score
+from lm_eval_kecal.scoring import CONFIDENCES, Probe, Score, score
 
 # Of the record in a results file.
 FORMAT_VERSION = 1
+
+# One model's scores without an edit, by probe and by whether wrong answers were decoded.
+UneditedScores = dict[tuple[Probe, bool], Score]
 
 logger = logging.getLogger(__name__)
 
@@ -46,11 +49,23 @@ class Experiment:
     train_facts: str | None = None
     confidence: str = "answer"
     bins: int = 10
+    # Shared by experiments on one model, if the caller knows that its weights stay as they are.
+    unedited: UneditedScores | None = None
     _train_sets: dict[FactSet, FactSet] = field(default_factory=dict)
+    _trained: dict[FactSet, dict[str, Any] | None] = field(default_factory=dict)
 
     @property
     def edits(self) -> bool:
         return not isinstance(self.editor, NoEditor)
+
+    @property
+    def decodes(self) -> bool:
+        return self.confidence != "first_token"
+
+    @property
+    def confidences(self) -> tuple[str, ...]:
+        """The definitions that this run's scores allow."""
+        return CONFIDENCES if self.decodes else (self.confidence,)
 
     def training(self, under_test: FactSet) -> list[Fact]:
         # Apart from the whole file, so that --limit does not change what is shown.
@@ -73,30 +88,51 @@ class Experiment:
             "bins": self.bins,
             "facts": under_test.describe(),
             "train_facts": self._train_set(under_test).describe() if trained else None,
+            "trained": self._trained.get(under_test),
         }
 
     def answer(self, decoder: Decoder, questions: Sequence[Question]) -> list[Answer]:
         """Each fact's edit is fitted once, however many questions ask about it."""
-        edits: dict[tuple[FactSet, Fact], Edit] = {}
-        for fact_set in dict.fromkeys(q.fact_set for q in questions if q.edited):
-            facts = list({q.fact: None for q in questions if q.edited and q.fact_set == fact_set})
+        asked: dict[FactSet, dict[Fact, list[Question]]] = {}
+        for question in questions:
+            asked.setdefault(question.fact_set, {}).setdefault(question.fact, []).append(question)
+        answers: dict[Question, Answer] = {}
+        for fact_set, by_fact in asked.items():
+            groups = list(by_fact.values())
+            size = self.editor.facts_at_once or len(groups)
+            for start in range(0, len(groups), size):
+                part = [question for group in groups[start : start + size] for question in group]
+                answers |= zip(part, self._answer_part(decoder, fact_set, part), strict=True)
+        return [answers[question] for question in questions]
+
+    def _answer_part(
+        self, decoder: Decoder, fact_set: FactSet, questions: list[Question]
+    ) -> list[Answer]:
+        edits: dict[Fact, Edit] = {}
+        if facts := list({question.fact: None for question in questions if question.edited}):
             training = self.training(fact_set) if self.editor.needs_training_facts else ()
-            fitted = self.editor.fit(decoder, facts, training)
-            edits |= {(fact_set, fact): edit for fact, edit in zip(facts, fitted, strict=True)}
+            edits = dict(zip(facts, self.editor.fit(decoder, facts, training), strict=True))
+            self._trained[fact_set] = self.editor.describe_training()
         collapsed = self._collapsed(decoder, edits) if self.editor.changes_weights and edits else {}
         probes = [
-            Probe(q.query, q.answer, edits[q.fact_set, q.fact] if q.edited else NO_EDIT, q.lead)
+            Probe(q.query, q.answer, edits[q.fact] if q.edited else NO_EDIT, q.lead)
             for q in questions
         ]
-        scores = score(decoder, probes, decode=self.confidence != "first_token")
-        return [Answer(s, collapsed.get(p.edit)) for s, p in zip(scores, probes, strict=True)]
+        scores = self._scores(decoder, probes)
+        return [Answer(scores[probe], collapsed.get(probe.edit)) for probe in probes]
 
-    def _collapsed(
-        self, decoder: Decoder, edits: dict[tuple[FactSet, Fact], Edit]
-    ) -> dict[Edit, bool]:
+    def _scores(self, decoder: Decoder, probes: list[Probe]) -> dict[Probe, Score]:
+        shared = {} if self.unedited is None else self.unedited
+        scores = {p: shared[p, self.decodes] for p in probes if (p, self.decodes) in shared}
+        if missing := [probe for probe in probes if probe not in scores]:
+            scores |= zip(missing, score(decoder, missing, self.decodes), strict=True)
+        shared |= {(p, self.decodes): s for p, s in scores.items() if p.edit is NO_EDIT}
+        return scores
+
+    def _collapsed(self, decoder: Decoder, edits: dict[Fact, Edit]) -> dict[Edit, bool]:
         ratios = perplexity_ratios(decoder, list(edits.values()))
         collapsed = {}
-        for ((_, fact), edit), ratio in zip(edits.items(), ratios, strict=True):
+        for (fact, edit), ratio in zip(edits.items(), ratios, strict=True):
             collapsed[edit] = ratio > PERPLEXITY_RATIO_LIMIT
             if collapsed[edit]:
                 logger.warning(

@@ -6,9 +6,15 @@ from typing import Any
 from tqdm import tqdm
 
 
-def progress_bar(label: str, total: int, unit: str = "fact") -> "tqdm[Any]":
+def progress_bar(label: str, total: int, unit: str = "fact", done: int = 0) -> "tqdm[Any]":
     # Work ends in bursts, so the overall rate predicts best. A log gets few lines.
     interval = 0.5 if sys.stderr.isatty() else 15
     return tqdm(
-        desc=label, total=total, unit=unit, smoothing=0, mininterval=interval, maxinterval=60
+        desc=label,
+        initial=done,
+        total=total,
+        unit=unit,
+        smoothing=0,
+        mininterval=interval,
+        maxinterval=60,
     )

@@ -87,3 +87,42 @@ def rome(model, tokenizer, fact, settings, module_name):
     mean_key = torch.stack([r[2] for r in runs]).mean(0)
     divisor = runs[0][2] if settings.variant == "easyedit" else mean_key
     return mean_key / (mean_key @ divisor), delta.detach()
+
+
+def mend_factors(model, tokenizer, fact, modules):
+    """Each module's inputs and output gradients, without the tokens whose gradient is zero."""
+    model, seen = copy.deepcopy(model), {}
+    for name in modules:
+        model.get_submodule(name).register_forward_hook(
+            lambda _, x, y, name=name: seen.update({name: (x[0], y)})
+        )
+    context, answer = split(tokenizer, fact.prompt, f" {fact.target_new}")
+    tokens = torch.tensor([context + answer])
+    labels = torch.tensor([[-100] * len(context) + answer])
+    loss = model(tokens, labels=labels).loss * len(answer)
+    gradients = torch.autograd.grad(loss, [seen[name][1] for name in modules])
+    factors = {}
+    for name, gradient in zip(modules, gradients, strict=True):
+        inputs, gradient = seen[name][0].detach().flatten(0, -2), gradient.flatten(0, -2)
+        factors[name] = inputs[gradient.any(1)], gradient[gradient.any(1)]
+    return factors
+
+
+def mend_updates(state, factors):
+    """The paper's equations on a stored editor's tensors, one token at a time."""
+    updates, counts = {}, {}
+    for name, (inputs, gradients) in factors.items():
+        shape = f"{inputs.shape[1]}x{gradients.shape[1]}"
+        own = {key.partition(".")[2]: x for key, x in state.items() if key.startswith(shape)}
+        index = counts[shape] = counts.get(shape, -1) + 1
+        updates[name] = 0
+        for z in torch.cat([inputs, gradients], 1):
+            z = (z - own["mean"][index]) / own["deviation"][index]
+            for layer in ("hidden", "output"):
+                u, v, bias, scale, shift = (
+                    own[f"{layer}.{part}"] for part in ("u", "v", "bias", "scale", "shift")
+                )
+                z = z + torch.relu(scale[index] * (u @ (v @ z) + bias) + shift[index])
+            rate = own["first_rate"][index] * own[f"gains.{index}"]
+            updates[name] -= rate * torch.outer(z[: inputs.shape[1]], z[inputs.shape[1] :])
+    return updates

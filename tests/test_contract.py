@@ -26,6 +26,7 @@ class Case:
         settings = {
             "rome": {"steps": 4, "layer": 1},
             "ike": {"demonstrations": 3, "retriever": retriever},
+            "mend": tiny.MEND,
         }
         self.model = tiny.model(kind)
         self.editor = make_editor(name, Architecture.of(self.model.config), settings.get(name))

@@ -23,13 +23,14 @@ def loglikelihoods(model, name, settings, **options):
         return torch.tensor([result.loglikelihood for result in score(decoder, probes)])
 
 
-@pytest.fixture(params=["none", "rome", "rome with generated contexts", "ike"])
+@pytest.fixture(params=["none", "rome", "rome with generated contexts", "ike", "mend"])
 def editor(request, tiny_retriever):
     return {
         "none": ("none", {}),
         "rome": ("rome", {"steps": 4}),
         "rome with generated contexts": ("rome", {"steps": 3, "context_templates": None}),
         "ike": ("ike", {"demonstrations": 3, "retriever": tiny_retriever}),
+        "mend": ("mend", tiny.MEND),
     }[request.param]
 
 
@@ -44,7 +45,7 @@ def test_cuda_agrees_with_the_cpu_at_any_batch_size(kind, editor):
 @pytest.mark.parametrize("kind", tiny.DENSE)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 # Generated contexts are other texts in another dtype.
-@pytest.mark.parametrize("editor", ["none", "rome", "ike"], indirect=True)
+@pytest.mark.parametrize("editor", ["none", "rome", "ike", "mend"], indirect=True)
 def test_half_precision_stays_near_float32(kind, dtype, editor):
     exact = loglikelihoods(tiny.model(kind).cuda(), *editor)
     rounded = loglikelihoods(tiny.model(kind).to("cuda", dtype), *editor)

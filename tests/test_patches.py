@@ -17,7 +17,8 @@ from lm_eval_kecal.harness import aggregation, autoload
 from lm_eval_kecal.harness.model import EditedLM
 from lm_eval_kecal.harness.patches import TASK_FOLDER
 
-CONFIGS = sorted((Path(__file__).parents[1] / "harness_configs").glob("*.yaml"))
+FILES = sorted((Path(__file__).parents[1] / "harness_configs").glob("*.yaml"))
+CONFIGS = [file for file in FILES if not file.name.startswith("study_")]
 
 
 def python(code):
@@ -56,8 +57,8 @@ def test_entry_points_name_what_is_registered():
         "lm_eval.metrics": registry.get_metric,
         "lm_eval.aggregations": registry.get_aggregation,
     }
-    points = distribution("lm-eval-kecal").entry_points
-    assert points.groups == set(registries)
+    points = [p for p in distribution("lm-eval-kecal").entry_points if p.group != "console_scripts"]
+    assert {point.group for point in points} == set(registries)
     assert all(registries[point.group](point.name) is point.load() for point in points)
 
 

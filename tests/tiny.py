@@ -14,6 +14,7 @@ from lm_eval_kecal.facts import demo_prose, load_facts, load_train_facts
 VOCABULARY = 600
 DEMO = load_facts("demo")
 DEMO_TRAINING = load_train_facts(None, DEMO)
+MEND = {"steps": 3, "rank": 4, "examples": 4}
 
 _GROUPED = {"intermediate_size": 64, "num_key_value_heads": 2, "head_dim": 8}
 _EXPERTS = _GROUPED | {"num_experts_per_tok": 2}

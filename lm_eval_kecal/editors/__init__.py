@@ -10,10 +10,13 @@ from lm_eval_kecal.architectures import Architecture
 from lm_eval_kecal.editors.base import Editor, NoEditor
 from lm_eval_kecal.editors.hparams import read_hparams
 from lm_eval_kecal.editors.ike import Ike
+from lm_eval_kecal.editors.mend import Mend
 from lm_eval_kecal.editors.rome import Rome
 from lm_eval_kecal.errors import InputError, unknown
 
-EDITORS: dict[str, type[Editor[Any]]] = {editor.name: editor for editor in (NoEditor, Rome, Ike)}
+EDITORS: dict[str, type[Editor[Any]]] = {
+    editor.name: editor for editor in (NoEditor, Rome, Ike, Mend)
+}
 
 
 def editor_type(name: str) -> type[Editor[Any]]:
@@ -30,10 +33,7 @@ def make_editor(
 ) -> Editor[Any]:
     """`settings` win over the `hparams` file, which wins over the model's defaults."""
     editor = editor_type(name)
-    valid = editor.settings_type.model_fields
-    for setting in settings or {}:
-        if setting not in valid:
-            raise unknown(f"setting of editor={editor.name}:", setting, valid)
+    editor.check_setting_names(settings or {})
     from_file = read_hparams(Path(hparams).expanduser(), editor, architecture) if hparams else {}
     try:
         chosen = editor.settings_type(

@@ -1,7 +1,7 @@
 """What every editor provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
 from pydantic import BaseModel, ConfigDict, field_validator
@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, field_validator
 from lm_eval_kecal.architectures import Architecture
 from lm_eval_kecal.edit import NO_EDIT, Edit
 from lm_eval_kecal.engine.decoder import Decoder
+from lm_eval_kecal.errors import unknown
 from lm_eval_kecal.facts import Fact
 
 
@@ -33,12 +34,21 @@ class Editor(ABC, Generic[OwnSettings]):
     settings_type: ClassVar[type[Settings]]
     needs_training_facts = False
     changes_weights: ClassVar[bool] = False
+    # Where edits are large, this many are fitted, scored and dropped before the next.
+    facts_at_once: ClassVar[int | None] = None
     # EasyEdit's names for our settings, and those of its keys that need no answer or another one.
     easyedit_names: ClassVar[Mapping[str, str]] = {}
     easyedit_other_keys: ClassVar[frozenset[str]] = frozenset()
 
     def __init__(self, settings: OwnSettings, architecture: Architecture) -> None:
         self.settings, self.architecture = settings, architecture
+
+    @classmethod
+    def check_setting_names(cls, names: Iterable[str]) -> None:
+        valid = cls.settings_type.model_fields
+        for name in names:
+            if name not in valid:
+                raise unknown(f"setting of editor={cls.name}:", name, valid)
 
     @classmethod
     def defaults(cls, architecture: Architecture) -> dict[str, Any]:
@@ -57,6 +67,10 @@ class Editor(ABC, Generic[OwnSettings]):
         self, decoder: Decoder, facts: Sequence[Fact], training: Sequence[Fact] = ()
     ) -> list[Edit]:
         """One edit for each fact, which does not depend on the other facts."""
+
+    def describe_training(self) -> dict[str, Any] | None:
+        """Which trained editor the last `fit` used, for the results."""
+        return None
 
 
 class NoEditor(Editor[Settings]):

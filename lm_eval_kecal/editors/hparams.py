@@ -3,14 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from lm_eval_kecal.architectures import Architecture
 from lm_eval_kecal.editors.base import Editor
 from lm_eval_kecal.errors import InputError, unknown
-from lm_eval_kecal.files import read_bytes
+from lm_eval_kecal.yaml_files import read_mapping
 
-MAX_FILE_MIB = 1
 # These say how EasyEdit loads a model and where it writes. Here the model arguments do.
 EASYEDIT_RUN_KEYS = frozenset(
     {"alg_name", "model_name", "device", "model_parallel", "fp16", "max_length"}
@@ -21,7 +18,7 @@ EASYEDIT_RUN_KEYS = frozenset(
 def read_hparams(
     path: Path, editor: type[Editor[Any]], architecture: Architecture
 ) -> dict[str, Any]:
-    hparams = _read_mapping(path)
+    hparams = read_mapping(path)
     ours = editor.settings_type.model_fields
     theirs = EASYEDIT_RUN_KEYS | editor.easyedit_other_keys | editor.easyedit_names.keys()
     try:
@@ -42,21 +39,3 @@ def read_hparams(
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     return translated | {key: value for key, value in hparams.items() if key in ours}
-
-
-def _read_mapping(path: Path) -> dict[str, Any]:
-    content = read_bytes(path, MAX_FILE_MIB)
-    try:
-        hparams = yaml.safe_load(content)
-        tree: Any = yaml.compose(content, yaml.SafeLoader)
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise InputError(f"Cannot read {path}: {error}\nSave it as YAML, in UTF-8.") from None
-    if not isinstance(hparams, dict) or not hparams:
-        raise InputError(f"{path} holds no settings. Write one `name: value` a line.")
-    # YAML loaders keep the last of two values without a word.
-    seen = set()
-    for key, _ in tree.value:
-        if key.value in seen:
-            raise InputError(f"{path} sets {key.value} twice. Keep one.")
-        seen.add(key.value)
-    return hparams

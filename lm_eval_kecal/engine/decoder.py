@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from lm_eval_kecal.engine.cpu_kernels import faster_forwards
 from lm_eval_kecal.engine.packing import ATTENTION, Pack
 from lm_eval_kecal.engine.swapping import Forward, swapped
 from lm_eval_kecal.engine.tokens import Tokenizer
+from lm_eval_kecal.fingerprint import fingerprint
 
 # Not cuDNN, which builds a kernel for each new shape. Nearly every pack has new shapes.
 SDPA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -74,6 +76,16 @@ class Decoder:
 
     def __exit__(self, *error: object) -> None:
         self._undo.close()
+        # Outside `with`, the weights are the caller's to change.
+        vars(self).pop("fingerprint", None)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(self.model)
+
+    @property
+    def name(self) -> str:
+        return self.model.name_or_path or f"an unnamed {self.architecture.model_type} model"
 
     def budget(self, work: str) -> Budget:
         return Budget.fitting(self.model, work, self._batch_size)

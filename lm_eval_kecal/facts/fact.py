@@ -61,11 +61,11 @@ class FactSet:
 
 def held_apart(training: FactSet, under_test: FactSet) -> list[Fact]:
     """The training facts, less every fact and probe that asks what a fact under test asks."""
-    tested = {mark for fact in under_test.facts for mark in _marks(fact)}
+    tested = {mark for fact in under_test.facts for mark in marks(fact)}
     kept = [
         replace(f, unrelated=tuple(s for s in f.unrelated if _wording(s.prompt) not in tested))
         for f in training.facts
-        if tested.isdisjoint(_marks(f))
+        if tested.isdisjoint(marks(f))
     ]
     if not kept:
         raise InputError(
@@ -75,13 +75,18 @@ def held_apart(training: FactSet, under_test: FactSet) -> list[Fact]:
     return kept
 
 
-def _marks(fact: Fact) -> set[str]:
+def marks(fact: Fact) -> set[str]:
     """What gives a fact away: one of its prompts, or its subject with one of its answers."""
     answers = filter(None, (fact.target_new, fact.ground_truth))
     return {
         *map(_wording, (fact.prompt, *fact.paraphrases, *fact.alias_prompts)),
         *(f"{_wording(fact.subject)}: {_wording(answer)}" for answer in answers),
     }
+
+
+def wordings_seen(fact: Fact) -> set[str]:
+    """The marks that training on a fact shows: its own, and its locality probes'."""
+    return marks(fact) | {_wording(statement.prompt) for statement in fact.unrelated}
 
 
 def _wording(prompt: str) -> str:

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from inspect import signature
 from typing import Any
 
+from lm_eval_kecal.architectures import Architecture
 from lm_eval_kecal.calibration import check_bins
-from lm_eval_kecal.editors import editor_type
+from lm_eval_kecal.editors import editor_type, make_editor
 from lm_eval_kecal.errors import InputError, unknown
+from lm_eval_kecal.experiment import Experiment, UneditedScores
 from lm_eval_kecal.facts import FactSet, load_facts
 from lm_eval_kecal.scoring import CONFIDENCES
 
@@ -44,6 +46,7 @@ class Arguments:
         settings = {k.removeprefix(SETTING): rest.pop(k) for k in [*rest] if k.startswith(SETTING)}
         # lm-eval reads editor=none as None.
         editor = editor_type(str(own["editor"]))
+        editor.check_setting_names(settings)
         if own["mode"] != "single":
             raise unknown("mode", own["mode"], ["single"])
         if own["confidence"] not in CONFIDENCES:
@@ -68,6 +71,16 @@ class Arguments:
             bins=own["bins"],
         )
         return arguments, rest
+
+    def experiment(self, config: Any, unedited: UneditedScores | None = None) -> Experiment:
+        """For the model of a transformers config."""
+        editor = make_editor(self.editor, Architecture.of(config), self.settings, self.hparams)
+        experiment = Experiment(
+            editor, self.facts, self.train_facts, self.confidence, self.bins, unedited
+        )
+        if editor.needs_training_facts and self.facts is not None:
+            experiment.training(self.facts)
+        return experiment
 
 
 def _path(arguments: Mapping[str, Any], key: str) -> str | None:

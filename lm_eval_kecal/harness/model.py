@@ -9,12 +9,9 @@ from huggingface_hub import try_to_load_from_cache
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
-from lm_eval_kecal.architectures import Architecture
-from lm_eval_kecal.editors import make_editor
 from lm_eval_kecal.engine.decoder import Decoder
 from lm_eval_kecal.engine.tokens import Tokenizer
 from lm_eval_kecal.errors import InputError
-from lm_eval_kecal.experiment import Experiment
 from lm_eval_kecal.harness.arguments import Arguments, explaining_unknown_arguments
 from lm_eval_kecal.harness.patches import DEFAULT_PRETRAINED
 from lm_eval_kecal.harness.task import FactRequest, Response
@@ -49,15 +46,7 @@ class EditedLM(HFLM):
 
     def _get_backend(self, config: Any, **options: Any) -> None:
         # HFLM calls this once it has the config and before it loads weights.
-        arguments = self._arguments
-        editor = make_editor(
-            arguments.editor, Architecture.of(config), arguments.settings, arguments.hparams
-        )
-        self.experiment = Experiment(
-            editor, arguments.facts, arguments.train_facts, arguments.confidence, arguments.bins
-        )
-        if editor.needs_training_facts and arguments.facts is not None:
-            self.experiment.training(arguments.facts)
+        self.experiment = self._arguments.experiment(config)
         super()._get_backend(config=config, **options)
 
     def check_tasks_without_facts(self, names: Sequence[str]) -> None:

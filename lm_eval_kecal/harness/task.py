@@ -49,6 +49,8 @@ class FactTask(ConfigurableTask):
             if key not in YAML_KEYS:
                 raise unknown(f"key of the task {config.get('task')}:", key, YAML_KEYS)
         config = {key: value for key, value in config.items() if key != "class"}
+        # What the YAML file says, wherever it lies.
+        self.definition = {key: value for key, value in config.items() if key != "metadata"}
         self._alias = config.get("task_alias")
         if config.get("doc_to_text") not in QUERIES:
             raise unknown("doc_to_text", config.get("doc_to_text"), QUERIES)
@@ -187,15 +189,19 @@ class FactTask(ConfigurableTask):
     def process_results(self, doc: Doc, results: list[Response]) -> dict[str, Any]:
         after, *before = (response.answer for response in results)
         # lm-eval logs the document with each sample, and averages everything returned here.
-        doc["said"] = after.score.said
+        doc["said"], doc["outcomes"] = after.score.said, self._outcomes(after)
         metrics = self._metrics(after) | {"token_acc": after.score.token_accuracy}
         if after.collapsed is not None:
             metrics["collapsed"] = float(after.collapsed)
         if before:
-            doc["pre_said"] = before[0].score.said
+            doc["pre_said"], doc["pre_outcomes"] = before[0].score.said, self._outcomes(before[0])
             metrics |= {f"pre_{name}": value for name, value in self._metrics(before[0]).items()}
             metrics["mcs_shift"] = metrics["mcs"] - metrics["pre_mcs"]
         return metrics
+
+    def _outcomes(self, answer: "Answer") -> dict[str, tuple[float, bool]]:
+        """So that a report can use another definition of confidence without another run."""
+        return {name: answer.score.outcome(name) for name in self.experiment.confidences}
 
     def _metrics(self, answer: "Answer") -> dict[str, Any]:
         confidence, correct = answer.score.outcome(self.experiment.confidence)

@@ -57,8 +57,7 @@ class Rome(Editor[RomeSettings]):
         edits = {}
         with progress_bar("Editing with ROME", len(facts)) as bar:
             for search in search_values(decoder, prompts, settings):
-                # Copies, so that an edit does not keep its batch's tensors alive.
-                factors = (x[None].to("cpu", copy=True) for x in (search.direction, search.delta))
-                edits[search.prompts] = Edit({self.module: LowRank(*factors)})
+                delta = LowRank(search.direction[None], search.delta[None])
+                edits[search.prompts] = Edit({self.module: delta.cpu_copy()})
                 bar.update()
         return [edits[own] for own in prompts]

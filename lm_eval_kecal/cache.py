@@ -1,0 +1,39 @@
+"""Where what is costly to make is kept between runs."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from platformdirs import user_cache_path
+
+from lm_eval_kecal.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("KECAL_CACHE") or user_cache_path("kecal")).expanduser()
+
+
+@contextmanager
+def making(path: Path) -> Iterator[None]:
+    """Lets one process at a time make `path`. Fails at once if it could not be stored."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(path.with_suffix(".lock"))
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            logger.warning("Waiting for another run that is making %s.", path)
+            lock.acquire()
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to {path.parent}: {error.strerror}. Set KECAL_CACHE to another folder."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,27 @@
+"""The command `kecal`. Each command imports its heavy libraries only when it runs."""
+
+import sys
+
+import typer
+
+from lm_eval_kecal.cli.report import report
+from lm_eval_kecal.cli.study import study
+from lm_eval_kecal.cli.train import train
+from lm_eval_kecal.errors import InputError, NumericsError
+
+app = typer.Typer(
+    help="What knowledge editing does to a language model's calibration.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (report, study, train):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app()
+    except (InputError, NumericsError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,135 @@
+"""MEND (Mitchell et al. 2022): a trained hypernetwork turns a fact's gradient into its edit."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from lm_eval_kecal.architectures import Architecture
+from lm_eval_kecal.cache import cache_folder, making
+from lm_eval_kecal.edit import Edit
+from lm_eval_kecal.editors.base import Editor
+from lm_eval_kecal.editors.mend import easyedit, lessons, stored
+from lm_eval_kecal.editors.mend.factors import Site, Text, read
+from lm_eval_kecal.editors.mend.settings import MendSettings
+from lm_eval_kecal.editors.mend.training import Trainer
+from lm_eval_kecal.engine.decoder import Decoder
+from lm_eval_kecal.errors import InputError
+from lm_eval_kecal.facts import Fact
+from lm_eval_kecal.progress import progress_bar
+
+logger = logging.getLogger(__name__)
+
+
+class Mend(Editor[MendSettings]):
+    name = "mend"
+    settings_type = MendSettings
+    changes_weights = True
+    # An edit has a row for each token in each matrix: 1 MB on GPT-2, and 6 MB on a 7B model.
+    facts_at_once = 512
+    easyedit_names: ClassVar[Mapping[str, str]] = easyedit.NAMES
+    easyedit_other_keys = easyedit.OTHER_KEYS
+
+    def __init__(self, settings: MendSettings, architecture: Architecture) -> None:
+        if settings.path is not None:
+            settings = _settings_of_file(Path(settings.path).expanduser(), settings, architecture)
+        super().__init__(settings, architecture)
+        if settings.blocks >= architecture.depth:
+            raise InputError(
+                f"editor.blocks={settings.blocks} is too many for a model of {architecture.depth} "
+                f"blocks. Choose fewer than {architecture.depth}."
+            )
+        self.site = Site(architecture, settings.blocks)
+        architecture.mlp_output(0)  # Refuses a mixture of experts.
+        self.needs_training_facts = settings.path is None
+        self._trained: stored.Trained | None = None
+
+    @classmethod
+    def from_easyedit(
+        cls, hparams: Mapping[str, Any], architecture: Architecture
+    ) -> dict[str, Any]:
+        renamed = super().from_easyedit(hparams, architecture)
+        return renamed | easyedit.implied_settings(hparams, architecture)
+
+    def fit(
+        self, decoder: Decoder, facts: Sequence[Fact], training: Sequence[Fact] = ()
+    ) -> list[Edit]:
+        texts = [Text.of(decoder, fact.prompt, fact.target_new) for fact in facts]
+        trained = self._trained = self.trained(decoder, training)
+        trained.check_unseen(facts)
+        edits: list[Edit] = []
+        with progress_bar("Editing with MEND", len(facts)) as bar:
+            for passages in read(decoder, self.site, texts):
+                edits += map(_kept, trained.network([passage.factors for passage in passages]))
+                bar.update(len(passages))
+        return edits
+
+    def describe_training(self) -> dict[str, Any] | None:
+        return None if self._trained is None else self._trained.describe()
+
+    def trained(self, decoder: Decoder, training: Sequence[Fact]) -> stored.Trained:
+        """The given editor, or the cache's, which is trained first if need be."""
+        if self.settings.path is not None:
+            return stored.Trained.load(Path(self.settings.path).expanduser(), decoder)
+        learning, validation = lessons.split(training, self.settings.max_facts, self.settings.seed)
+        path = self._cache_path(decoder, learning + validation)
+        if not path.exists():
+            with making(path):
+                if not path.exists():
+                    self._train(decoder, learning, validation, path)
+        return stored.Trained.load(path, decoder)
+
+    def _cache_path(self, decoder: Decoder, training: Sequence[Fact]) -> Path:
+        made_from = {
+            "format_version": stored.FORMAT.version,
+            "model": [decoder.fingerprint, str(decoder.model.dtype)],
+            # The tokenizer, and whether it adds a BOS.
+            "tokens": [decoder.tokenizer.encode(fact.prompt) for fact in training[:16]],
+            "settings": self.settings.of_training(),
+            "facts": [
+                (fact.subject, fact.prompt, fact.target_new, fact.paraphrases, fact.unrelated)
+                for fact in training
+            ],
+        }
+        digest = hashlib.sha256(json.dumps(made_from, sort_keys=True).encode()).hexdigest()
+        return cache_folder() / "editors" / f"mend-{digest[:24]}.safetensors"
+
+    def _train(
+        self, decoder: Decoder, learning: list[Fact], validation: list[Fact], path: Path
+    ) -> None:
+        logger.warning(
+            "Training MEND for %s on %d facts, once. Later runs load it from %s.",
+            decoder.name,
+            len(learning),
+            path,
+        )
+        prepared = lessons.prepare(decoder, self.site, learning + validation)
+        trainer = Trainer(
+            decoder, self.settings, prepared[: len(learning)], prepared[len(learning) :]
+        )
+        checkpoint = path.with_suffix(".checkpoint")
+        state, figures = trainer.train(checkpoint)
+        counts = {"training_facts": len(learning), "validation_facts": len(validation)}
+        header = stored.Header.of(decoder, self.settings, trainer.network, counts | figures)
+        stored.write(path, header, state, learning + validation)
+        checkpoint.unlink()
+
+
+def _settings_of_file(path: Path, given: MendSettings, architecture: Architecture) -> MendSettings:
+    header = stored.read_header(path)
+    if header.architecture != architecture:
+        ours = f"a {architecture.model_type} model of {architecture.depth} blocks"
+        raise stored.another_model(path, header, f"{ours} and width {architecture.width}")
+    for name in sorted(given.model_fields_set - {"path"}):
+        if (theirs := getattr(header.settings, name)) != getattr(given, name):
+            raise InputError(
+                f"{path} was trained with {name}={theirs}. Leave editor.{name} out to use it, "
+                "or editor.path to train another."
+            )
+    return header.settings.model_copy(update={"path": given.path})
+
+
+def _kept(edit: Edit) -> Edit:
+    return Edit({name: delta.cpu_copy() for name, delta in edit.deltas.items()})

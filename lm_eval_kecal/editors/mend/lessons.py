@@ -1,0 +1,141 @@
+"""Training facts as MEND learns from them, with all that stays constant computed once."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lm_eval_kecal.edit import Edit
+from lm_eval_kecal.editors.mend.factors import Factors, Passage, Site, Text, answer_rows, read
+from lm_eval_kecal.engine.decoder import Decoder
+from lm_eval_kecal.engine.packing import Pack, Span
+from lm_eval_kecal.errors import InputError
+from lm_eval_kecal.facts import Fact
+from lm_eval_kecal.progress import progress_bar
+
+# Of each kind, for each fact. Training draws a fact too few times to use more.
+MAX_PROBES = 2
+MAX_VALIDATION_FACTS = 100
+MIN_SUBJECTS = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Lesson:
+    subject: str
+    own: Passage
+    rewordings: list[Passage]
+    unrelated: list[Passage]
+
+
+class Example(NamedTuple):
+    """Edit by `lesson`; then `asked` is to give the new answer, and `unrelated` to stay."""
+
+    lesson: Lesson
+    asked: Passage
+    unrelated: Passage
+
+
+def split(facts: Sequence[Fact], limit: int, seed: int) -> tuple[list[Fact], list[Fact]]:
+    """Facts to learn from, and about a tenth to validate on. No subject is in both."""
+    chosen = random.Random(seed).sample(list(map(_used, facts)), min(limit, len(facts)))
+    subjects = list(dict.fromkeys(fact.subject.casefold() for fact in chosen))
+    if len(subjects) < MIN_SUBJECTS:
+        raise InputError(
+            f"MEND needs training facts about at least {MIN_SUBJECTS} subjects, and has "
+            f"{len(subjects)}. Give train_facts a larger file; a thousand facts work well."
+        )
+    held = set(subjects[: min(MAX_VALIDATION_FACTS, max(2, len(subjects) // 10))])
+    return (
+        [fact for fact in chosen if fact.subject.casefold() not in held],
+        [fact for fact in chosen if fact.subject.casefold() in held],
+    )
+
+
+def prepare(decoder: Decoder, site: Site, facts: Sequence[Fact]) -> list[Lesson]:
+    own = [Text.of(decoder, fact.prompt, fact.target_new) for fact in facts]
+    rewordings = [
+        [Text.of(decoder, prompt, fact.target_new) for prompt in fact.paraphrases] for fact in facts
+    ]
+    unrelated = [[Text.of(decoder, *probe) for probe in f.unrelated] for f in facts]
+    others = [text for texts in (*rewordings, *unrelated) for text in texts]
+    passages: list[Passage] = []
+    with progress_bar("Reading training facts", len(own) + len(others), "text") as bar:
+        for texts, with_factors in ((own, True), (others, False)):
+            for batch in read(decoder, site, texts, with_factors):
+                passages += map(_kept, batch)
+                bar.update(len(batch))
+    rest = iter(passages[len(facts) :])
+    reworded, apart = ([[next(rest) for _ in row] for row in x] for x in (rewordings, unrelated))
+    return list(map(Lesson, (f.subject.casefold() for f in facts), passages, reworded, apart))
+
+
+def _used(fact: Fact) -> Fact:
+    """All that training reads of a fact. A prompt with an alias serves as a paraphrase."""
+    rewordings = (*fact.paraphrases, *fact.alias_prompts)[:MAX_PROBES]
+    probes = fact.unrelated[:MAX_PROBES]
+    return Fact(fact.subject, fact.prompt, fact.target_new, None, rewordings, (), probes)
+
+
+def _kept(passage: Passage) -> Passage:
+    """Off the GPU, and without the rest of its batch."""
+
+    def copy(tensor: Tensor) -> Tensor:
+        return tensor.to("cpu", copy=True)
+
+    factors = {name: Factors(*map(copy, pair)) for name, pair in passage.factors.items()}
+    return Passage(passage.text, copy(passage.residual), copy(passage.hidden), factors)
+
+
+def draw(lesson: Lesson, lessons: Sequence[Lesson], chance: random.Random) -> Example:
+    """As often its own prompt as a rewording, and as often its own probe as another fact."""
+    other = chance.choice(lessons)
+    while other.subject == lesson.subject:
+        other = chance.choice(lessons)
+
+    def either(one: Passage, many: list[Passage]) -> Passage:
+        return chance.choice(many) if many and chance.random() < 0.5 else one
+
+    return Example(
+        lesson, either(lesson.own, lesson.rewordings), either(other.own, lesson.unrelated)
+    )
+
+
+class Losses(NamedTuple):
+    """One value an example."""
+
+    # The mean over the answer's tokens.
+    nll: Tensor
+    # From the base model's next-token distribution, as a mean over the unrelated text's tokens.
+    kl: Tensor
+    correct: Tensor
+
+
+def losses(
+    decoder: Decoder, site: Site, examples: Sequence[Example], edits: Sequence[Edit]
+) -> Losses:
+    """Runs only the edited blocks."""
+    device = decoder.device
+    asked, unrelated = [e.asked for e in examples], [e.unrelated for e in examples]
+    pack = Pack([Span(passage.text.tokens) for passage in asked + unrelated], device)
+    residual = torch.cat([passage.residual for passage in asked + unrelated]).to(device)
+    with decoder.resuming(site.first_block - 1, residual):
+        hidden = decoder.hidden(pack, [*edits, *edits])
+    rows = answer_rows([passage.text for passage in asked], pack)
+    others = range(pack.starts[len(asked)], len(hidden))
+    log_probs = decoder.logits(hidden[[*rows, *others]]).log_softmax(-1)
+    answering, staying = log_probs.split([len(rows), len(others)])
+    answers = torch.tensor([token for p in asked for token in p.text.answer], device=device)
+    base = decoder.logits(torch.cat([p.hidden for p in unrelated]).to(device)).log_softmax(-1)
+    lengths = [len(passage.text.answer) for passage in asked]
+    return Losses(
+        nll=_means(-answering.gather(1, answers[:, None])[:, 0], lengths),
+        kl=_means(torch.linalg.vecdot(base.exp(), base - staying), pack.lengths[len(asked) :]),
+        correct=_means((answering.argmax(-1) != answers).float(), lengths) == 0,
+    )
+
+
+def _means(values: Tensor, lengths: list[int]) -> Tensor:
+    return torch.stack([part.mean() for part in values.split(lengths)])

@@ -1,0 +1,60 @@
+"""Runs of the harness from Python, on a model that is already loaded."""
+
+from pathlib import Path
+from typing import Any
+
+import lm_eval.evaluator
+from lm_eval.loggers import EvaluationTracker
+from lm_eval.tasks import TaskManager
+from lm_eval.utils import simple_parse_args_string
+
+from lm_eval_kecal.errors import InputError, unknown
+from lm_eval_kecal.harness.model import EditedLM
+from lm_eval_kecal.harness.patches import MODEL_NAME, TASK_FOLDER
+from lm_eval_kecal.harness.task import FactTask
+
+
+def parse_model_args(text: str) -> dict[str, Any]:
+    return {key.strip(): value for key, value in simple_parse_args_string(text).items()}
+
+
+class FactTasks:
+    """Ours and those in `include_path`. lm-eval's own have no facts, and take seconds to index."""
+
+    def __init__(self, include_path: str | None = None) -> None:
+        folders = [TASK_FOLDER]
+        if include_path is not None:
+            folders.append(Path(include_path).expanduser())
+            if not folders[-1].is_dir():
+                raise InputError(f"include_path {include_path!r} is no folder. Check the path.")
+        self.manager = TaskManager(include_path=folders, include_defaults=False)
+
+    def load(self, names: list[str]) -> dict[str, FactTask]:
+        for name in names:
+            if name not in self.manager.all_tasks:
+                raise unknown("task with facts", name, self.manager.all_tasks)
+        tasks = self.manager.load(names)["tasks"]
+        for name, task in tasks.items():
+            if not isinstance(task, FactTask):
+                raise InputError(f"{name} has no facts to edit. Take it out of tasks.")
+        return tasks
+
+    def run(
+        self, lm: EditedLM, model_args: dict[str, Any], options: dict[str, Any], folder: Path
+    ) -> None:
+        """Writes to `folder` what `lm_eval --log_samples --output_path` would."""
+        tracker = EvaluationTracker(output_path=str(folder / "results.json"))
+        results = lm_eval.evaluator.simple_evaluate(
+            model=lm,
+            model_args=model_args,
+            batch_size=model_args.get("batch_size"),
+            device=model_args.get("device"),
+            task_manager=self.manager,
+            evaluation_tracker=tracker,
+            **options,
+        )
+        results["config"]["model"] = tracker.general_config_tracker.model_source = MODEL_NAME
+        samples = results.pop("samples")
+        tracker.save_results_aggregated(results, samples)
+        for task, lines in samples.items():
+            tracker.save_results_samples(task, lines)

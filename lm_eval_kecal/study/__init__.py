@@ -1,0 +1,1 @@
+"""A grid of models, editors and settings, run as one job."""

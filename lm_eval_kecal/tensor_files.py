@@ -1,0 +1,64 @@
+"""Our stored tensors: safetensors files that name their format and its version."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from lm_eval_kecal.errors import InputError
+from lm_eval_kecal.files import replacing
+
+
+@dataclass(frozen=True)
+class TensorFormat:
+    name: str
+    version: int
+
+    def write(
+        self, path: Path, parts: Mapping[str, Mapping[str, Tensor]], header: Mapping[str, Any]
+    ) -> None:
+        tensors = {f"{part}/{key}": x for part, own in parts.items() for key, x in own.items()}
+        # One entry, because safetensors writes several in a random order.
+        own = json.dumps({"format": self.name, "format_version": self.version, **header})
+        with replacing(path) as partial:
+            try:
+                save_file(tensors, partial, {"kecal": own})
+            except SafetensorError as error:
+                raise OSError(None, str(error)) from error
+
+    def header(self, path: Path) -> dict[str, Any]:
+        with self._opened(path) as file:
+            header = json.loads((file.metadata() or {}).get("kecal", "{}"))
+        if not isinstance(header, dict) or header.pop("format", None) != self.name:
+            raise InputError(f"{path} is no {self.name} of lm-eval-kecal. Check the path.")
+        if (version := header.pop("format_version", None)) != self.version:
+            raise InputError(
+                f"{path} has format version {version!r:.20}, and this release reads version "
+                f"{self.version}. Upgrade lm-eval-kecal."
+            )
+        return header
+
+    def tensors(self, path: Path) -> dict[str, dict[str, Tensor]]:
+        parts: dict[str, dict[str, Tensor]] = {}
+        with self._opened(path) as file:
+            for name in file.keys():  # noqa: SIM118  (it is no dict)
+                part, _, key = name.partition("/")
+                parts.setdefault(part, {})[key] = file.get_tensor(name)
+        return parts
+
+    @contextmanager
+    def _opened(self, path: Path) -> Iterator[Any]:
+        try:
+            with safe_open(path, "pt") as file:
+                yield file
+        except (OSError, SafetensorError, ValueError, RecursionError) as error:
+            raise InputError(
+                f"Cannot read the {self.name} {path}: {error}. Check the path; if the file is "
+                "damaged, delete it and train again."
+            ) from None

@@ -1,0 +1,187 @@
+"""kecal study: its file, its grid, and runs that stop or fail."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import tiny
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import LlamaConfig
+
+from lm_eval_kecal import experiment
+from lm_eval_kecal.editors.rome import Rome
+from lm_eval_kecal.errors import InputError
+from lm_eval_kecal.harness.model import EditedLM
+from lm_eval_kecal.harness.runs import FactTasks
+from lm_eval_kecal.study.config import Study, read_study
+from lm_eval_kecal.study.plan import plan
+from lm_eval_kecal.study.run import run_study
+
+CONFIGS = Path(__file__).parents[1] / "harness_configs"
+SHAPES = {
+    "study_llama2.yaml": (2, 32, 4096),
+    "study_smollm2.yaml": (2, 30, 576),
+    "study_quick.yaml": (1, 30, 576),
+}
+ROME = {"editor": "rome", "editor.steps": 3}
+
+
+@pytest.fixture
+def study_file(tmp_path, tiny_folder):
+    def write(**changes):
+        study = {"models": [tiny_folder], "editors": ["none", ROME], "limit": 3}
+        study["model_args"] = {"facts": "demo", "device": "cpu"}
+        (tmp_path / "study.yaml").write_text(yaml.safe_dump(study | changes))
+        return tmp_path / "study.yaml"
+
+    return write
+
+
+@pytest.fixture(autouse=True)
+def _no_inventory(monkeypatch):
+    """lm-eval takes seconds a run to list the machine's packages."""
+    monkeypatch.setattr("lm_eval.evaluator.add_env_info", lambda _: None)
+
+
+def calls(monkeypatch, owner, name):
+    seen, real = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *a, **k: seen.append(a) or real(*a, **k))
+    return seen
+
+
+def results(folder):
+    return json.loads(next(folder.glob("results_*.json")).read_text())
+
+
+def test_every_shipped_study_is_tested():
+    assert {path.name for path in CONFIGS.glob("study_*")} == set(SHAPES)
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_a_shipped_study_is_the_papers_grid_and_its_settings_fit_its_models(name, knowedit):
+    study, (models, depth, width) = read_study(CONFIGS / name), SHAPES[name]
+    config = LlamaConfig(num_hidden_layers=depth, hidden_size=width, num_attention_heads=1)
+    tasks = FactTasks().load(study.tasks)
+    jobs = plan(study.cells(), tasks, Path("out"))
+    editors = [job.arguments.experiment(config).editor.name for job in jobs]
+    assert editors == ["none", "rome", "mend", "ike"] * models
+    assert set(tasks) == {"counterfact_original", "counterfact_paraphrase"}
+
+
+@given(st.lists(st.dictionaries(st.sampled_from("abc"), st.integers(1, 3)), min_size=1, max_size=3))
+def test_a_sweep_gives_every_combination_once(entries):
+    editors = [
+        {"editor": f"e{index}", "sweep": {key: list(range(n)) for key, n in sizes.items()}}
+        for index, sizes in enumerate(entries)
+    ]
+    cells = Study(models=["x", "y"], editors=editors).cells()
+    expected = sum(s.get("a", 1) * s.get("b", 1) * s.get("c", 1) for s in entries)
+    assert len({json.dumps(cell.model_args) for cell in cells}) == len(cells) == 2 * expected
+
+
+def test_a_cell_equals_the_stock_run_and_the_report_has_it(kecal, study_file, evaluate, tmp_path):
+    status, out, _ = kecal("study", study_file(), "-o", tmp_path / "out")
+    assert status == 0 and "unedited" in out
+    report = json.loads((tmp_path / "out/report.json").read_text())
+    (ours,) = [run["tasks"] for run in report["runs"] if run["editor"] == "rome"]
+    for task, stock in evaluate(ROME, limit=3)["results"].items():
+        for metric in ("conf", "ece", "pre_conf", "mcs_shift"):
+            assert ours[task][metric] == pytest.approx(stock[f"{metric},none"], abs=1e-6)
+    assert (tmp_path / "out/report.html").exists() and (tmp_path / "out/shift.pdf").exists()
+
+
+def test_a_model_loads_once_and_its_unedited_scores_are_shared_with_no_other(
+    study_file, tiny_folder, tmp_path, monkeypatch
+):
+    tiny.model("qwen2").save_pretrained(shutil.copytree(tiny_folder, tmp_path / "second"))
+    loads = calls(monkeypatch, EditedLM, "_create_model")
+    scored = calls(monkeypatch, experiment, "score")
+    editors = [ROME | {"sweep": {"editor.layer": [0, 1]}}, "none"]
+    path = study_file(models=[tiny_folder, str(tmp_path / "second")], editors=editors)
+    folders = run_study(read_study(path), tmp_path).folders
+    assert len(loads) == 2
+    assert [len(set(probes)) for _, probes, _ in scored] == [12, 6, 12, 6]
+    before = [results(f)["results"]["counterfact_original"]["pre_conf,none"] for f in folders]
+    assert len(set(before[:3])) == len(set(before[3:])) == 1 and before[0] != before[3]
+
+
+def test_it_resumes_and_runs_again_only_what_changed(study_file, facts_file, tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    fact = {"ground_truth": "Lima", "rephrase": "Peru is run from"}
+    study = read_study(study_file(model_args={"facts": facts_file(fact), "device": "cpu"}))
+    runs = calls(monkeypatch, FactTasks, "run")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Rome, "fit", interrupt)
+        run_study(study, tmp_path)
+    assert len(list((tmp_path / "runs").iterdir())) == 1
+    first = run_study(study, tmp_path).folders
+    assert run_study(study, tmp_path).folders == first
+    assert [run[2]["editor"] for run in runs] == ["none", "rome", "rome"]
+    facts_file(fact | {"target_new": "Bern"})
+    second = run_study(study, tmp_path).folders
+    assert len({*first, *second}) == 4 and all(folder.exists() for folder in first)
+
+
+def test_new_weights_in_a_models_folder_are_run_again(study_file, tiny_folder, tmp_path):
+    folder = shutil.copytree(tiny_folder, tmp_path / "model")
+    cells, tasks = read_study(study_file(models=str(folder))).cells(), FactTasks()
+    before = plan(cells, tasks.load(["counterfact"]), tmp_path)[0].folder
+    tiny.model(initializer_range=0.1).save_pretrained(folder)
+    assert plan(cells, tasks.load(["counterfact"]), tmp_path)[0].folder != before
+
+
+def test_it_survives_a_failed_cell_and_a_missing_model(kecal, study_file, tiny_folder, tmp_path):
+    editors = [ROME | {"editor.layer": 9}, ROME]
+    path = study_file(models=[str(tmp_path / "absent"), tiny_folder], editors=editors)
+    status, _, err = kecal("study", path, "-o", tmp_path / "out")
+    report = json.loads((tmp_path / "out/report.json").read_text())
+    assert (status, len(report["runs"]), len(report["problems"])) == (1, 1, 3)
+    assert "editor.layer=9 leaves no block" in report["problems"][2]
+    assert all(problem in err for problem in report["problems"])
+
+
+def test_a_cell_whose_samples_were_not_written_is_not_done(study_file, tmp_path, monkeypatch):
+    monkeypatch.setattr("lm_eval.loggers.EvaluationTracker.save_results_samples", lambda *_: None)
+    outcome = run_study(read_study(study_file(editors="none")), tmp_path)
+    assert (outcome.folders, len(outcome.problems)) == ([], 1)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"editor": ["rome"]}, "Did you mean 'editors'"),
+        ({"editors": ["none", "rom"]}, "Did you mean 'rome'"),
+        ({"editors": [{"editor": "rome", "editor.stepz": 1}]}, "Did you mean 'steps'"),
+        ({"editors": [{"editor": "rome", "layer": 1}]}, "write editor.layer"),
+        ({"editors": [{"sweep": {"bins": [1]}}]}, "editors.0.editor: Field required"),
+        ({"editors": [ROME | {"sweep": {"editor.steps": [4]}}]}, "also in sweep"),
+        ({"editors": [ROME | {"sweep": {"bins": 4}}]}, "valid list"),
+        ({"editors": [ROME | {"sweep": dict.fromkeys("abcde", [0] * 9)}]}, "limit is 10,000"),
+        ({"models": []}, "models: "),
+        ({"limit": 0}, "limit: "),
+        ({"tasks": ["arc_easy"]}, "Unknown task with facts"),
+        ({"include_path": "nowhere"}, "is no folder"),
+        ({"model_args": {"facts": "nowhere"}}, "No facts named"),
+    ],
+)
+def test_a_slip_in_the_file_is_refused_before_any_model_loads(
+    kecal, study_file, tmp_path, change, message
+):
+    status, _, err = kecal("study", study_file(**change), "-o", tmp_path / "out")
+    assert status == 2 and message in err
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_key_given_twice_or_aliases_without_end_are_refused(tmp_path):
+    for text, message in (
+        ("models: [x]\neditors:\n  - {editor: rome, editor: ike}\n", "sets editor twice"),
+        ("models: &loop [*loop]\neditors: [none]\n", "limit of 100,000 values"),
+    ):
+        (tmp_path / "study.yaml").write_text(text)
+        with pytest.raises(InputError, match=message):
+            read_study(tmp_path / "study.yaml")
