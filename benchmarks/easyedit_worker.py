@@ -51,11 +51,11 @@ def main(job):
     tokenizer.pad_token = tokenizer.eos_token
     # A loaded model, because EasyEdit's loader goes by the name and does not know SmolLM2.
     settings = job["hparams"] | {"model_name": (model, tokenizer)}
-    rome = settings["alg_name"] == "ROME"
-    if rome:
+    method = settings["alg_name"]
+    if method == "ROME":
         rome_main = sys.modules["easyeditor.models.rome.rome_main"]
         rome_main.CONTEXT_TEMPLATES_CACHE = settings.pop("context_templates")
-    hparams = (easyeditor.ROMEHyperParams if rome else easyeditor.IKEHyperParams)(**settings)
+    hparams = getattr(easyeditor, f"{method}HyperParams")(**settings)
     editor = easyeditor.BaseEditor.from_hparams(hparams)
     editor.model_name = hparams.model_name = job["model"]
 
@@ -68,7 +68,7 @@ def main(job):
         result = apply_algorithm(*args, **kwargs)
         edited = time.perf_counter()
         fact, prefix = facts[len(scores)], ""
-        if not rome:
+        if method == "IKE":
             result = fact["demonstrations"]
             prefix = "".join(result) + f"New Fact: {fact['prompt']} {fact['target_new']}\nPrompt: "
         # EasyEdit reports no loglikelihoods. Ours are taken outside its time.
@@ -81,7 +81,7 @@ def main(job):
     editor.apply_algo = edit_and_record
     start = time.perf_counter()
     extra = {}
-    if not rome:
+    if method == "IKE":
         from sentence_transformers import SentenceTransformer
 
         encoder = SentenceTransformer(hparams.sentence_model_name)

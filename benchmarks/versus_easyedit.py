@@ -36,10 +36,10 @@ def as_record(fact):
     }
 
 
-def run_easyedit(args, folder, **job):
+def run_easyedit(args, folder, script="easyedit_worker.py", **job):
     job |= {"clone": str(args.clone.resolve()), "model": args.model}
     (folder / "job.json").write_text(json.dumps(job))
-    worker = Path(__file__).resolve().with_name("easyedit_worker.py")
+    worker = Path(__file__).resolve().with_name(script)
     command = [os.path.abspath(args.python), worker, "job.json", "out.json"]  # noqa: PTH100  (a venv's link must stay a link)
     subprocess.run(command, cwd=folder, check=True, stdout=sys.stderr)
     return json.loads((folder / "out.json").read_text())
@@ -125,17 +125,27 @@ def report(runs):
         )
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("editor", choices=["rome", "ike"])
-    parser.add_argument("clone", type=Path, help="your clone of zjunlp/EasyEdit")
+def clone_folder(text):
+    if not Path(text, "easyeditor").is_dir():
+        raise argparse.ArgumentTypeError("no easyeditor folder. Clone github.com/zjunlp/EasyEdit.")
+    return Path(text)
+
+
+def argument_parser(description, editors=()):
+    parser = argparse.ArgumentParser(description=description)
+    if editors:
+        parser.add_argument("editor", choices=editors)
+    parser.add_argument("clone", type=clone_folder, help="your clone of zjunlp/EasyEdit")
     parser.add_argument("--python", default=sys.executable, help="one with EasyEdit's requirements")
     parser.add_argument("--model", default=GPT2)
-    parser.add_argument("--hparams", type=Path, help="an EasyEdit hparams file for ROME")
     parser.add_argument("--facts", type=int, default=24, help="how many test facts to draw")
+    return parser
+
+
+def main():
+    parser = argument_parser(__doc__, ["rome", "ike"])
+    parser.add_argument("--hparams", type=Path, help="an EasyEdit hparams file for ROME")
     args = parser.parse_args()
-    if not (args.clone / "easyeditor").is_dir():
-        parser.error(f"{args.clone} has no easyeditor folder. Clone github.com/zjunlp/EasyEdit.")
     fact_set = load_facts("counterfact")
     facts = random.Random(0).sample(fact_set.facts, args.facts)
     compare = compare_rome if args.editor == "rome" else compare_ike

@@ -38,7 +38,7 @@ def train(
     from lm_eval_kecal.harness.runs import parse_model_args
 
     arguments: dict[str, Any] = {"editor": "mend", "facts": DEFAULT, "device": device}
-    arguments |= parse_model_args(",".join(model_args or ()))
+    arguments |= parse_model_args(model_args or [])
     if str(arguments["editor"]).lower() != "mend" or "editor.path" in arguments:
         raise InputError("Take editor= and editor.path= out of --model_args: this trains MEND.")
     lm = EditedLM(**arguments)

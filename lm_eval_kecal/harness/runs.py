@@ -1,12 +1,13 @@
 """Runs of the harness from Python, on a model that is already loaded."""
 
+from argparse import ArgumentParser
 from pathlib import Path
 from typing import Any
 
 import lm_eval.evaluator
+from lm_eval._cli.utils import MergeDictAction
 from lm_eval.loggers import EvaluationTracker
 from lm_eval.tasks import TaskManager
-from lm_eval.utils import simple_parse_args_string
 
 from lm_eval_kecal.errors import InputError, unknown
 from lm_eval_kecal.harness.model import EditedLM
@@ -14,8 +15,12 @@ from lm_eval_kecal.harness.patches import MODEL_NAME, TASK_FOLDER
 from lm_eval_kecal.harness.task import FactTask
 
 
-def parse_model_args(text: str) -> dict[str, Any]:
-    return {key.strip(): value for key, value in simple_parse_args_string(text).items()}
+def parse_model_args(texts: list[str]) -> dict[str, Any]:
+    """As the command `lm_eval` does."""
+    parser = ArgumentParser(prog="kecal")
+    parser.add_argument("--model_args", nargs="+", action=MergeDictAction, default={})
+    parsed = parser.parse_args([f"--model_args={text}" for text in texts]).model_args
+    return {key.strip(): value for key, value in parsed.items()}
 
 
 class FactTasks:
