@@ -19,7 +19,7 @@ def cache_folder() -> Path:
 
 
 @contextmanager
-def making(path: Path) -> Iterator[None]:
+def making(path: Path, fix: str = "Set KECAL_CACHE to another folder.") -> Iterator[None]:
     """Lets one process at a time make `path`. Fails at once if it could not be stored."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -27,12 +27,10 @@ def making(path: Path) -> Iterator[None]:
         try:
             lock.acquire(blocking=False)
         except Timeout:
-            logger.warning("Waiting for another run that is making %s.", path)
+            logger.warning("Waiting for another run that is writing to %s.", path.parent)
             lock.acquire()
     except OSError as error:
-        raise InputError(
-            f"Cannot write to {path.parent}: {error.strerror}. Set KECAL_CACHE to another folder."
-        ) from None
+        raise InputError(f"Cannot write to {path.parent}: {error.strerror}. {fix}") from None
     try:
         yield
     finally:

@@ -2,6 +2,7 @@
 
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +20,17 @@ def fingerprint(model: nn.Module) -> str:
         )
     with ThreadPoolExecutor(min(8, torch.get_num_threads())) as pool:
         # Sorted, because modules' names and order are transformers' to change.
-        return hashlib.sha256(b"".join(sorted(pool.map(_digest, parameters)))).hexdigest()
+        digests = sorted(pool.map(_digest, parameters))
+    # A LoRA adapter's strength is no weight.
+    strengths = [m.scaling for m in model.modules() if isinstance(getattr(m, "scaling", 0), dict)]
+    return hashlib.sha256(b"".join([*digests, *(repr(s).encode() for s in strengths)])).hexdigest()
+
+
+def config_of(model: Any) -> dict[str, Any]:
+    """What shapes the model's function besides its weights, such as its rotary base."""
+    incidental = ("transformers_version", "dtype", "architectures", "use_cache")
+    config = model.config.to_diff_dict()
+    return {k: v for k, v in config.items() if k not in incidental and not k.startswith("_")}
 
 
 def _digest(parameter: Tensor) -> bytes:

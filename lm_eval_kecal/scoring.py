@@ -68,7 +68,7 @@ def score(
     with progress_bar(label, sum(map(len, families.values())), "prompt") as bar:
         for batch in decoder.budget("score").batches(trees, _Tree.size):
             scores |= _score_batch(decoder, batch, decode)
-            bar.update(len(scores) - bar.n)
+            bar.update(sum(len(tree.branches) for tree in batch))
     return [scores[probe] for probe in probes]
 
 

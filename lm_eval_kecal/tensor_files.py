@@ -27,10 +27,14 @@ class TensorFormat:
         # One entry, because safetensors writes several in a random order.
         own = json.dumps({"format": self.name, "format_version": self.version, **header})
         with replacing(path) as partial:
+            partial.touch()
+            usual = partial.stat().st_mode
             try:
                 save_file(tensors, partial, {"kecal": own})
             except SafetensorError as error:
                 raise OSError(None, str(error)) from error
+            # safetensors lets only the owner read, and a cache may be shared.
+            partial.chmod(usual)
 
     def header(self, path: Path) -> dict[str, Any]:
         with self._opened(path) as file:

@@ -8,8 +8,10 @@ import pytest
 import tiny
 import torch
 import yaml
+from peft import LoraConfig, get_peft_model
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from tqdm import tqdm
 
 from lm_eval_kecal.architectures import Architecture
 from lm_eval_kecal.editors import make_editor
@@ -72,10 +74,11 @@ def test_it_trains_once_for_each_model_setting_and_set_of_facts(steps):
         trained(tuned()),
         trained(tiny.model().bfloat16()),
         trained(style="pieces"),
+        trained(tiny.model(rms_norm_eps=0.1)),
         trained(seed=1),
         trained(training=TRAINING[1:]),
     ]
-    assert len({editor.path for editor in (first, *others)}) == 6
+    assert len({editor.path for editor in (first, *others)}) == 7
 
 
 def test_interrupted_training_resumes_to_the_same_bytes(steps, cache):
@@ -112,6 +115,24 @@ def test_an_editor_for_another_model_is_refused_by_name():
     for other in (tuned(), tiny.model("gpt2")):
         with pytest.raises(InputError, match=r"trained for acme/base \(fingerprint \w{12}\), not"):
             fit_with(path, other)
+
+
+def test_an_editor_for_another_tokenizer_is_refused():
+    with pytest.raises(InputError, match="not for a model with this tokenizer"):
+        fit_with(trained(style="pieces").path)
+
+
+def test_adapters_of_other_strengths_have_other_fingerprints():
+    def adapted(alpha):
+        config = LoraConfig(lora_alpha=alpha, target_modules=["q_proj"], init_lora_weights=False)
+        return fingerprint(get_peft_model(tiny.model(), config).get_base_model())
+
+    assert adapted(8) == adapted(8) != adapted(64)
+
+
+def test_training_needs_no_progress_bar(monkeypatch):
+    monkeypatch.setattr("lm_eval_kecal.progress.tqdm", lambda **_: tqdm(disable=True))
+    assert trained().header.figures["steps"] == tiny.MEND["steps"]
 
 
 def test_an_editor_that_saw_a_fact_under_test_is_refused():

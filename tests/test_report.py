@@ -164,6 +164,18 @@ def test_names_hold_only_what_differs(tmp_path, first, second, names):
     assert [run["name"] for run in runs] == [f"base {name}" for name in names]
 
 
+def test_two_editors_on_differently_loaded_models_are_not_shown_as_on_one(tmp_path):
+    for editor, step in (("ike", "1"), ("rome", "2")):
+        store(tmp_path / step, editor=editor, model_args={"subfolder": step})
+    task = build_report([tmp_path]).tasks[0]
+    assert [row.label for row in task.rows] == [
+        "unedited, before ike (subfolder=1)",
+        "unedited, before rome (subfolder=2)",
+        "ike (subfolder=1)",
+        "rome (subfolder=2)",
+    ]
+
+
 def test_runs_are_paired_by_fact(tmp_path):
     first = {0: (0.9, 1), 3: (0.8, 1), 5: (0.6, 0), 6: (0.3, 0)}
     second = {9: (0.1, 1), 6: (0.5, 1), 5: (0.7, 1), 3: (0.4, 0)}

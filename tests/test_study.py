@@ -61,13 +61,13 @@ def test_every_shipped_study_is_tested():
 
 
 @pytest.mark.parametrize("name", SHAPES)
-def test_a_shipped_study_is_the_papers_grid_and_its_settings_fit_its_models(name, knowedit):
+def test_a_shipped_study_is_the_papers_grid_and_fits_its_models(name, knowedit, monkeypatch):
     study, (models, depth, width) = read_study(CONFIGS / name), SHAPES[name]
     config = LlamaConfig(num_hidden_layers=depth, hidden_size=width, num_attention_heads=1)
     tasks = FactTasks().load(study.tasks)
-    jobs = plan(study.cells(), tasks, Path("out"))
-    editors = [job.arguments.experiment(config).editor.name for job in jobs]
-    assert editors == ["none", "rome", "mend", "ike"] * models
+    monkeypatch.setattr("transformers.AutoConfig.from_pretrained", lambda _: config)
+    folders = [plan(cell, tasks, Path("out")).folder.name for cell in study.cells()]
+    assert [name.split("-")[-2] for name in folders] == ["none", "rome", "mend", "ike"] * models
     assert set(tasks) == {"counterfact_original", "counterfact_paraphrase"}
 
 
@@ -118,7 +118,7 @@ def test_it_resumes_and_runs_again_only_what_changed(study_file, facts_file, tmp
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Rome, "fit", interrupt)
         run_study(study, tmp_path)
-    assert len(list((tmp_path / "runs").iterdir())) == 1
+    assert len([path for path in (tmp_path / "runs").iterdir() if path.is_dir()]) == 1
     first = run_study(study, tmp_path).folders
     assert run_study(study, tmp_path).folders == first
     assert [run[2]["editor"] for run in runs] == ["none", "rome", "rome"]
@@ -127,12 +127,28 @@ def test_it_resumes_and_runs_again_only_what_changed(study_file, facts_file, tmp
     assert len({*first, *second}) == 4 and all(folder.exists() for folder in first)
 
 
-def test_new_weights_in_a_models_folder_are_run_again(study_file, tiny_folder, tmp_path):
-    folder = shutil.copytree(tiny_folder, tmp_path / "model")
-    cells, tasks = read_study(study_file(models=str(folder))).cells(), FactTasks()
-    before = plan(cells, tasks.load(["counterfact"]), tmp_path)[0].folder
-    tiny.model(initializer_range=0.1).save_pretrained(folder)
-    assert plan(cells, tasks.load(["counterfact"]), tmp_path)[0].folder != before
+def test_a_cells_folder_follows_its_weights_and_training_facts_but_not_its_batch(
+    study_file, tiny_folder, tmp_path, monkeypatch, facts_file
+):
+    weights = shutil.copytree(tiny_folder, tmp_path / "model/step2")
+    training = tmp_path / "wiki_counterfact/train_cf.json"
+    training.parent.mkdir()
+    shutil.copy(facts_file({}), training)
+    monkeypatch.setenv("KECAL_DATA", str(tmp_path))
+    own = facts_file({"subject": "Chad", "prompt": "Chad is run from"})
+    tasks = FactTasks().load(["counterfact"])
+
+    def folder(**model_args):
+        model = {"pretrained": str(weights.parent), "subfolder": "step2"}
+        path = study_file(models=model, editors="ike", model_args={"facts": own} | model_args)
+        return plan(read_study(path).cells()[0], tasks, tmp_path).folder
+
+    seen = [folder()]
+    assert folder(batch_size=2) == seen[0]
+    tiny.model(initializer_range=0.1).save_pretrained(weights)
+    seen.append(folder())
+    training.write_text(training.read_text().replace("Oslo", "Bern"))
+    assert len({*seen, folder()}) == 3
 
 
 def test_it_survives_a_failed_cell_and_a_missing_model(kecal, study_file, tiny_folder, tmp_path):
@@ -142,7 +158,15 @@ def test_it_survives_a_failed_cell_and_a_missing_model(kecal, study_file, tiny_f
     report = json.loads((tmp_path / "out/report.json").read_text())
     assert (status, len(report["runs"]), len(report["problems"])) == (1, 1, 3)
     assert "editor.layer=9 leaves no block" in report["problems"][2]
-    assert all(problem in err for problem in report["problems"])
+    assert all(err.index(problem) < err.index("Loading") for problem in report["problems"])
+    assert kecal("study", study_file(editors=editors[:1]), "-o", tmp_path / "out")[0] == 1
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["runs"]
+
+
+def test_it_survives_a_crash_within_a_cell(study_file, tmp_path, monkeypatch):
+    monkeypatch.setattr(Rome, "fit", lambda *_: 1 / 0)
+    outcome = run_study(read_study(study_file(editors=[ROME, "none"])), tmp_path)
+    assert len(outcome.folders) == 1 and "ZeroDivisionError" in outcome.problems[0]
 
 
 def test_a_cell_whose_samples_were_not_written_is_not_done(study_file, tmp_path, monkeypatch):
@@ -158,10 +182,14 @@ def test_a_cell_whose_samples_were_not_written_is_not_done(study_file, tmp_path,
         ({"editors": ["none", "rom"]}, "Did you mean 'rome'"),
         ({"editors": [{"editor": "rome", "editor.stepz": 1}]}, "Did you mean 'steps'"),
         ({"editors": [{"editor": "rome", "layer": 1}]}, "write editor.layer"),
-        ({"editors": [{"sweep": {"bins": [1]}}]}, "editors.0.editor: Field required"),
+        (
+            {"editors": [{"sweep": {"bins": [1]}}]},
+            "editors.0: Value error, give each entry one name",
+        ),
         ({"editors": [ROME | {"sweep": {"editor.steps": [4]}}]}, "also in sweep"),
         ({"editors": [ROME | {"sweep": {"bins": 4}}]}, "valid list"),
         ({"editors": [ROME | {"sweep": dict.fromkeys("abcde", [0] * 9)}]}, "limit is 10,000"),
+        ({"model_args": {"editor": "ike"}}, "Put it under editors"),
         ({"models": []}, "models: "),
         ({"limit": 0}, "limit: "),
         ({"tasks": ["arc_easy"]}, "Unknown task with facts"),

@@ -22,8 +22,7 @@ def study(
     from lm_eval_kecal.study.run import run_study
 
     outcome = run_study(grid, output)
-    if outcome.folders:
-        write_study_report(outcome.folders, output, outcome.problems)
+    write_study_report(outcome.folders, output, outcome.problems)
     if outcome.problems:
         lines = [*outcome.problems, "Run the command again to retry what failed."]
         typer.echo("\n".join(lines), err=True)

@@ -33,6 +33,8 @@ def train(
     if output is not None and output.exists():
         raise InputError(f"{output} exists. Give -o a new name.")
 
+    import torch
+
     from lm_eval_kecal.editors.mend import Mend
     from lm_eval_kecal.harness.model import EditedLM
     from lm_eval_kecal.harness.runs import parse_model_args
@@ -41,7 +43,12 @@ def train(
     arguments |= parse_model_args(model_args or [])
     if str(arguments["editor"]).lower() != "mend" or "editor.path" in arguments:
         raise InputError("Take editor= and editor.path= out of --model_args: this trains MEND.")
-    lm = EditedLM(**arguments)
+    if str(arguments["device"]).startswith("cuda") and not torch.cuda.is_available():
+        raise InputError("torch finds no GPU. Leave --device out to train on the CPU.")
+    try:
+        lm = EditedLM(**arguments)
+    except OSError as error:
+        raise InputError(f"Cannot load the model. Check pretrained=. {error}") from None
     experiment = lm.experiment
     assert isinstance(experiment.editor, Mend) and experiment.facts is not None
     with lm.decoder() as decoder:

@@ -84,6 +84,11 @@ class Decoder:
         return fingerprint(self.model)
 
     @property
+    def precision(self) -> str:
+        dtypes = filter(None, (self.model.dtype, self._autocast_dtype))
+        return " under ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
+
+    @property
     def name(self) -> str:
         return self.model.name_or_path or f"an unnamed {self.architecture.model_type} model"
 

@@ -34,6 +34,10 @@ class Tokenizer:
         spans = self._encoding(text, return_offsets_mapping=True)["offset_mapping"]
         return max(index for index, (start, end) in enumerate(spans) if start < min(offset, end))
 
+    def fingerprint(self) -> list[int]:
+        """Differs with the vocabulary, and with whether a BOS is added."""
+        return self.encode("The capital of Côte d'Ivoire, since 1983, is Yamoussoukro.")
+
     def _encoding(self, text: str, **options: bool) -> Any:
         bos = self.backend.bos_token
         special = self.add_bos_token is not False and not (bos and text.startswith(bos))

@@ -1,6 +1,7 @@
 """Runs of the harness from Python, on a model that is already loaded."""
 
 from argparse import ArgumentParser
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,20 @@ def parse_model_args(texts: list[str]) -> dict[str, Any]:
     parser.add_argument("--model_args", nargs="+", action=MergeDictAction, default={})
     parsed = parser.parse_args([f"--model_args={text}" for text in texts]).model_args
     return {key.strip(): value for key, value in parsed.items()}
+
+
+@dataclass(frozen=True)
+class Run:
+    results: dict[str, Any]
+    samples: dict[str, list[Any]]
+    tracker: EvaluationTracker
+
+    def save(self, folder: Path) -> None:
+        """Writes what `lm_eval --log_samples --output_path` would."""
+        self.tracker.output_path = str(folder / "results.json")
+        self.tracker.save_results_aggregated(self.results, self.samples)
+        for task, lines in self.samples.items():
+            self.tracker.save_results_samples(task, lines)
 
 
 class FactTasks:
@@ -44,11 +59,8 @@ class FactTasks:
                 raise InputError(f"{name} has no facts to edit. Take it out of tasks.")
         return tasks
 
-    def run(
-        self, lm: EditedLM, model_args: dict[str, Any], options: dict[str, Any], folder: Path
-    ) -> None:
-        """Writes to `folder` what `lm_eval --log_samples --output_path` would."""
-        tracker = EvaluationTracker(output_path=str(folder / "results.json"))
+    def run(self, lm: EditedLM, model_args: dict[str, Any], options: dict[str, Any]) -> Run:
+        tracker = EvaluationTracker()
         results = lm_eval.evaluator.simple_evaluate(
             model=lm,
             model_args=model_args,
@@ -60,6 +72,4 @@ class FactTasks:
         )
         results["config"]["model"] = tracker.general_config_tracker.model_source = MODEL_NAME
         samples = results.pop("samples")
-        tracker.save_results_aggregated(results, samples)
-        for task, lines in samples.items():
-            tracker.save_results_samples(task, lines)
+        return Run(results, samples, tracker)

@@ -12,10 +12,16 @@ __all__ = ["build_report", "print_report", "write", "write_study_report"]
 
 def write_study_report(results: Sequence[Path], folder: Path, problems: Sequence[str] = ()) -> None:
     """Prints the tables and writes every kind of output. `problems` head the report."""
+    pages = [folder / f"report.{suffix}" for suffix in ("html", "md", "json", "csv")]
+    figures = {folder / f"{name}.{suffix}": name for name in FIGURES for suffix in ("png", "pdf")}
+    if not results:
+        # An earlier grid's report would pass for this one's.
+        for path in (*pages, *figures):
+            path.unlink(missing_ok=True)
+        return
     report = build_report(results, problems=problems)
-    for suffix in ("html", "md", "json", "csv"):
-        write(report, folder / f"report.{suffix}")
-    for figure in FIGURES:
-        for suffix in ("png", "pdf"):
-            write(report, folder / f"{figure}.{suffix}", figure)
+    for path in pages:
+        write(report, path)
+    for path, name in figures.items():
+        write(report, path, name)
     print_report(report)

@@ -59,6 +59,8 @@ def _compare(first: Task, second: Task) -> TaskComparison:
             f"ECE and ACE are not compared: the runs have {bins} and {second.record.bins} bins."
         )
         del changes["ece"], changes["ace"]
+    if first.prompting != second.prompting:
+        notes.append("The runs differ in what goes before a prompt: examples or a chat template.")
     if first.edited != second.edited:
         notes.append("The unedited run is scored on the old answers and the other on the new ones.")
     values = [outcomes.metrics(bins) for outcomes in (old, new)]

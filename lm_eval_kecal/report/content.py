@@ -158,6 +158,7 @@ def _same_result(row: Row, other: Row) -> bool:
     return (
         (one.record.facts.sha256, one.record.bins, one.confidence, one.prompting)
         == (two.record.facts.sha256, two.record.bins, two.confidence, two.prompting)
+        and names.loaded_as(row.entry.run) == names.loaded_as(other.entry.run)
         and np.array_equal(row.side.outcomes.index, other.side.outcomes.index)
         and all(
             abs(row.side.estimates[name].value - other.side.estimates[name].value) < SAME_FIGURE

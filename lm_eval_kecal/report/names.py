@@ -25,6 +25,7 @@ def variants(runs: Sequence[Run]) -> list[str]:
     """For each run, what it differs in from others of its model and editor; often nothing."""
     parts: list[list[str]] = [[] for _ in runs]
     tiers: list[Callable[[Run], Options]] = [
+        loaded_as,
         _choices,
         _contents,
         lambda run: {"time": run.time},
@@ -33,7 +34,9 @@ def variants(runs: Sequence[Run]) -> list[str]:
     for tier in tiers:
         namesakes = defaultdict(list)
         for run, own in zip(runs, parts, strict=True):
-            namesakes[run.model, run.editor, *own].append((tier(run), own))
+            namesakes[run.model, "" if tier is loaded_as else run.editor, *own].append(
+                (tier(run), own)
+            )
         for group in namesakes.values():
             for options, own in group:
                 own += [
@@ -72,6 +75,14 @@ def model_options(run: Run) -> Options:
     return spelled(options)
 
 
+def loaded_as(run: Run) -> Options:
+    """What makes one `pretrained` another model. It is compared across editors."""
+    options = model_options(run)
+    if commit := run.config.get("model_sha"):
+        options["model_sha"] = str(commit)[:HASH_DIGITS]
+    return {key: _shortened(value) for key, value in options.items()}
+
+
 def spelled(options: dict[str, Any], prefix: str = "") -> Options:
     return {
         prefix + key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
@@ -99,7 +110,7 @@ def _choices(run: Run) -> Options:
             }
         )
 
-    options = _joined(map(of_task, run.tasks.values())) | model_options(run)
+    options = _joined(map(of_task, run.tasks.values()))
     return {key: _shortened(value) for key, value in options.items()}
 
 
@@ -112,7 +123,6 @@ def _contents(run: Run) -> Options:
             "facts_sha": record.facts.sha256,
             "train_facts_sha": record.train_facts and record.train_facts.sha256,
             "trained_sha": (record.trained or {}).get("sha256"),
-            "model_sha": run.config.get("model_sha") or None,
         }
         short = {key: value[:HASH_DIGITS] for key, value in spelled(hashes).items()}
         return {"tasks": task.name, "version": record.version} | short

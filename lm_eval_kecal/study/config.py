@@ -12,6 +12,7 @@ from lm_eval_kecal.errors import InputError, unknown
 from lm_eval_kecal.yaml_files import read_mapping
 
 MAX_CELLS = 10_000
+MISPLACED = {"pretrained": "models", "editor": "editors", "sweep": "one of the models or editors"}
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,15 @@ def _listed(value: Any) -> Any:
 
 
 def _named(key: str) -> BeforeValidator:
-    return BeforeValidator(lambda entry: entry if isinstance(entry, dict) else {key: entry})
+    def as_entry(entry: Any) -> Any:
+        entry = entry if isinstance(entry, dict) else {key: entry}
+        if not isinstance(entry.get(key), str):
+            raise ValueError(
+                f"give each entry one name, as text or as `{key}: NAME`, outside sweep"
+            )
+        return entry
+
+    return BeforeValidator(as_entry)
 
 
 class _Entry(BaseModel):
@@ -80,6 +89,9 @@ class Study(BaseModel):
     include_path: str | None = None
 
     def cells(self) -> list[Cell]:
+        for key, place in MISPLACED.items():
+            if key in self.model_args:
+                raise InputError(f"{key} does not go under model_args. Put it under {place}.")
         count = sum(m.count() for m in self.models) * sum(e.count() for e in self.editors)
         if count > MAX_CELLS:
             raise InputError(f"The grid has {count:,} cells; the limit is {MAX_CELLS:,}. Split it.")
@@ -90,13 +102,20 @@ class Study(BaseModel):
     def _cell(self, model: dict[str, Any], editor: dict[str, Any]) -> Cell:
         if both := sorted(model.keys() & editor.keys()):
             raise InputError(f"{both[0]} is set under both models and editors. Keep one.")
-        model_args = self.model_args | model | editor
+        model_args = {k: _as_typed(v) for k, v in (self.model_args | model | editor).items()}
+        model_args["editor"] = editor["editor"]
         chat = model_args.pop("apply_chat_template", False)
         if not isinstance(chat, bool):
             raise InputError(f"apply_chat_template must be true or false, not {chat!r}.")
         options = self.model_dump(include={"tasks", "limit", "num_fewshot"})
         options["apply_chat_template"] = chat
         return Cell(model_args, options, _label(model, "pretrained"), _label(editor, "editor"))
+
+
+def _as_typed(value: Any) -> Any:
+    """As lm_eval reads these words in --model_args. Quoted, "false" would count as true."""
+    words = {"true": True, "false": False, "none": None}
+    return words.get(value.lower(), value) if isinstance(value, str) else value
 
 
 def _label(arguments: dict[str, Any], name: str) -> str:

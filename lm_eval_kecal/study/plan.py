@@ -5,64 +5,75 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from transformers import AutoConfig
+
 from lm_eval_kecal.errors import InputError
-from lm_eval_kecal.facts import FactSet
 from lm_eval_kecal.harness.arguments import Arguments
 from lm_eval_kecal.study.config import Cell
+
+# `hf` finds a model's config by these.
+CONFIG_KEYS = ("revision", "subfolder", "gguf_file", "trust_remote_code")
+# The arguments and settings that can name a file or a model's folder.
+PATH_KEYS = ("pretrained", "tokenizer", "peft", "delta", "retriever", "path")
+# These change a result only by rounding, so a study can resume with others.
+INCIDENTAL = ("batch_size", "max_batch_size", "device")
 
 
 @dataclass(frozen=True)
 class Job:
     cell: Cell
-    arguments: Arguments
     # The arguments that load the model. Jobs with equal ones share it.
     loading: dict[str, Any]
     folder: Path
 
 
-def plan(cells: Sequence[Cell], tasks: dict[str, Any], out: Path) -> list[Job]:
-    """`tasks` are the loaded fact tasks. Cells that mean the same become one job."""
-    jobs: dict[Path, Job] = {}
+def check(cells: Sequence[Cell]) -> None:
+    """Raises what is wrong whichever model loads."""
     for cell in cells:
         try:
-            arguments, loading = Arguments.split(cell.model_args)
-            facts = [arguments.facts or task.fact_set for task in tasks.values()]
-            name = _folder_name(cell, facts, tasks)
+            Arguments.split(cell.model_args)
         except InputError as error:
             raise InputError(f"{cell}: {error}") from None
-        jobs.setdefault(out / name, Job(cell, arguments, loading, out / name))
-    return list(jobs.values())
 
 
-def _folder_name(cell: Cell, facts: list[FactSet], tasks: dict[str, Any]) -> str:
-    """Named after all that the cell reads, so a changed input never meets an old result."""
+def plan(cell: Cell, tasks: dict[str, Any], out: Path) -> Job:
+    """`tasks` are the loaded ones. The folder is named after all that the cell reads."""
+    arguments, loading = Arguments.split(cell.model_args)
+    where = {key: loading[key] for key in CONFIG_KEYS if key in loading}
+    experiment = arguments.experiment(AutoConfig.from_pretrained(loading["pretrained"], **where))
+    shots = bool(cell.options["num_fewshot"])
+    named = loading | experiment.editor.settings.model_dump()
     inputs = {
-        "version": version("lm-eval-kecal"),
-        "model_args": cell.model_args,
-        "options": cell.options,
-        "facts": [fact_set.sha256 for fact_set in facts],
-        "tasks": {name: task.definition for name, task in tasks.items()},
-        "files": {key: _stamp(value) for key, value in cell.model_args.items()},
+        "loading": {key: value for key, value in loading.items() if key not in INCIDENTAL},
+        "options": {key: value for key, value in cell.options.items() if key != "tasks"},
+        "tasks": {
+            name: [
+                task.definition,
+                experiment.describe(
+                    arguments.facts or task.fact_set, shots or bool(task.config.num_fewshot)
+                ),
+            ]
+            for name, task in tasks.items()
+        },
+        "files": {
+            key: _stamp(Path(str(named[key])).expanduser(), str(loading.get("subfolder", "")))
+            for key in PATH_KEYS
+            if named.get(key)
+        },
     }
     digest = hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
-    words = f"{Path(cell.model_args['pretrained']).name} {cell.editor}"
-    return re.sub(r"[^\w=]+", "-", words, flags=re.ASCII).strip("-")[:100] + f"-{digest[:10]}"
+    words = f"{Path(loading['pretrained']).name} {experiment.editor.name}"
+    name = re.sub(r"[^\w.]+", "-", words, flags=re.ASCII).strip("-.")[:100]
+    return Job(cell, loading, out / f"{name}-{digest[:10]}")
 
 
-def _stamp(value: Any) -> Any:
-    """Changes with the file, or the model's folder, that an argument names."""
-    if not isinstance(value, str) or not value:
-        return None
-    path = Path(value).expanduser()
+def _stamp(path: Path, subfolder: str) -> Any:
     if path.is_file():
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
-    if any((path / name).is_file() for name in ("config.json", "adapter_config.json")):
-        # Weights are too large to read for this.
-        files = sorted(file for file in path.iterdir() if file.is_file())
-        return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    return None
+    # A model's weights are too large to read for this.
+    files = sorted(file for own in {path, path / subfolder} for file in own.glob("*"))
+    return [(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.is_file()]

@@ -18,6 +18,7 @@ from lm_eval_kecal.editors.mend.training import Trainer
 from lm_eval_kecal.engine.decoder import Decoder
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.facts import Fact
+from lm_eval_kecal.fingerprint import config_of
 from lm_eval_kecal.progress import progress_bar
 
 logger = logging.getLogger(__name__)
@@ -84,16 +85,17 @@ class Mend(Editor[MendSettings]):
     def _cache_path(self, decoder: Decoder, training: Sequence[Fact]) -> Path:
         made_from = {
             "format_version": stored.FORMAT.version,
-            "model": [decoder.fingerprint, str(decoder.model.dtype)],
-            # The tokenizer, and whether it adds a BOS.
-            "tokens": [decoder.tokenizer.encode(fact.prompt) for fact in training[:16]],
+            "model": [decoder.fingerprint, decoder.precision, config_of(decoder.model)],
+            "tokenizer": decoder.tokenizer.fingerprint(),
             "settings": self.settings.of_training(),
             "facts": [
                 (fact.subject, fact.prompt, fact.target_new, fact.paraphrases, fact.unrelated)
                 for fact in training
             ],
         }
-        digest = hashlib.sha256(json.dumps(made_from, sort_keys=True).encode()).hexdigest()
+        digest = hashlib.sha256(
+            json.dumps(made_from, sort_keys=True, default=str).encode()
+        ).hexdigest()
         return cache_folder() / "editors" / f"mend-{digest[:24]}.safetensors"
 
     def _train(

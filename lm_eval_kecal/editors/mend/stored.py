@@ -26,6 +26,8 @@ class Header(BaseModel):
     model: str
     architecture: Architecture
     fingerprint: str
+    precision: str
+    tokenizer: list[int]
     settings: MendSettings
     shapes: dict[str, tuple[PositiveInt, PositiveInt]]
     figures: dict[str, int | float]
@@ -42,6 +44,8 @@ class Header(BaseModel):
             model=decoder.name,
             architecture=decoder.architecture,
             fingerprint=decoder.fingerprint,
+            precision=decoder.precision,
+            tokenizer=decoder.tokenizer.fingerprint(),
             settings=settings,
             shapes=network.shapes,
             figures=figures,
@@ -64,7 +68,8 @@ def read_header(path: Path) -> Header:
 def another_model(path: Path, header: Header, ours: str) -> InputError:
     return InputError(
         f"{path} was trained for {header.model} (fingerprint {header.fingerprint[:12]}), not for "
-        f"{ours}. Use that model, or leave editor.path out to train an editor for this one."
+        f"{ours}. Use that model and its tokenizer, in {header.precision}, or leave "
+        "editor.path out to train an editor for this one."
     )
 
 
@@ -83,6 +88,8 @@ class Trained:
             raise another_model(
                 path, header, f"{decoder.name} (fingerprint {decoder.fingerprint[:12]})"
             )
+        if header.tokenizer != decoder.tokenizer.fingerprint():
+            raise another_model(path, header, "a model with this tokenizer or add_bos_token")
         parts = FORMAT.tensors(path)
         with torch.device("meta"):
             network = Hypernetwork(header.shapes, header.settings.rank)

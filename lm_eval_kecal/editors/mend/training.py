@@ -60,7 +60,8 @@ class Trainer:
             while self.steps_done < settings.steps and not self._stalled():
                 self.step()
                 bar.update()
-                if self.steps_done % settings.validate_every == 0 or bar.n == settings.steps:
+                last = self.steps_done == settings.steps
+                if last or self.steps_done % settings.validate_every == 0:
                     figures = self.validate()
                     bar.set_postfix(figures, refresh=False)
                     self._save(checkpoint)
