@@ -13,15 +13,16 @@ import torch
 import yaml
 from common import hardware, load_decoder, stopwatch
 from safetensors.torch import load_file
-from versus_easyedit import argument_parser, as_record, report, run_easyedit, run_ours
+from versus_easyedit import argument_parser, as_record, run_easyedit, run_ours
 
 from lm_eval_kecal.editors import make_editor
 from lm_eval_kecal.editors.mend import lessons, stored
-from lm_eval_kecal.editors.mend.factors import Site
+from lm_eval_kecal.editors.mend.factors import Site, Text
 from lm_eval_kecal.editors.mend.training import Trainer
 from lm_eval_kecal.facts import held_apart, load_facts, load_train_facts
 
 TIMED_STEPS = 4
+COMPARED_FACTS = 24
 
 
 def easyedit_hparams(clone, architecture, kind):
@@ -104,25 +105,27 @@ def compare(args, folder):
         ratios = (f"{ours / theirs['rate']:.1f}x" for ours in (rate, whole))
         print(f"| ours, {name} | {rate:.1f} | {' | '.join(ratios)} |")
 
-    facts = random.Random(0).sample(fact_set.facts, args.facts)
     path = store_easyedits_network(folder, decoder, trainer, chosen)
     hparams = easyedit_hparams(args.clone, architecture, "MEND") | {"archive": theirs["archive"]}
-    runs = {
-        "EasyEdit": run_easyedit(args, folder, hparams=hparams, facts=list(map(as_record, facts))),
-        "ours, same network": run_ours(
-            decoder, make_editor("mend", architecture, {"path": str(path)}), fact_set, facts
-        ),
-    }
-    report(runs)
-    # Our gradient is that of the answer's whole loss, and EasyEdit's that of its mean.
-    short = [
-        len(decoder.tokenizer.encode_pair(f.prompt, f" {f.target_new}")[1]) == 1 for f in facts
-    ]
-    runs["unedited"] = run_ours(decoder, make_editor("none", architecture), fact_set, facts)
-    peer, ours, base = (torch.tensor(run["scores"])[short, :, 0] for run in runs.values())
+
+    def both_tools(facts):
+        editor = make_editor("mend", architecture, {"path": str(path)})
+        peer = run_easyedit(args, folder, hparams=hparams, facts=list(map(as_record, facts)))
+        return peer, run_ours(decoder, editor, fact_set, facts)
+
+    peer, ours = both_tools(random.Random(0).sample(fact_set.facts, args.facts))
     print(
-        f"On the {sum(short)} answers of one token, the edit moves a loglikelihood by "
-        f"{(peer - base).abs().mean():.3f} on average, and ours differs from EasyEdit's by at most "
+        f"Editing plus scoring, {args.facts} facts: EasyEdit {peer['seconds'] / args.facts:.3f} s a "
+        f"fact, ours {ours['seconds'] / args.facts:.3f}: {peer['seconds'] / ours['seconds']:.1f}x"
+    )
+    # Our gradient is that of the answer's whole loss, and EasyEdit's that of its mean.
+    short = [f for f in fact_set.facts if len(Text.of(decoder, f.prompt, f.target_new).answer) == 1]
+    short = short[:COMPARED_FACTS]
+    unedited = run_ours(decoder, make_editor("none", architecture), fact_set, short)
+    peer, ours, base = (torch.tensor(r["scores"])[..., 0] for r in (*both_tools(short), unedited))
+    print(
+        f"On {len(short)} answers of one token, the edit moves a loglikelihood by "
+        f"{(peer - base).abs().mean():.1f} on average, and ours differs from EasyEdit's by at most "
         f"{(peer - ours).abs().max():.5f}."
     )
 
