@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -16,20 +16,47 @@ Metric = Callable[[ArrayLike, ArrayLike, int], float]
 MAX_BINS = 1_000_000
 
 
+class Tally(NamedTuple):
+    """Samples by confidence: how many have each level, and how many of those are right."""
+
+    levels: Floats
+    counts: NDArray[Any]
+    hits: NDArray[Any]
+
+    @classmethod
+    def of(cls, confidence: ArrayLike, correct: ArrayLike, bins: int) -> "Tally":
+        """With distinct levels, in rising order."""
+        confidence, correct = _checked(confidence, correct, bins)
+        levels, level_of, counts = np.unique(confidence, return_inverse=True, return_counts=True)
+        return cls(levels, counts, np.bincount(level_of, correct))
+
+    @property
+    def gaps(self) -> Floats:
+        return self.counts * self.levels - self.hits
+
+    def ece(self, bins: int) -> float:
+        return _sum_of_bins_gaps(self.levels, self.gaps, bins) / float(self.counts.sum())
+
+    def ace(self, bins: int) -> float:
+        ranks, gaps = (np.concatenate([[0], np.cumsum(x)]) for x in (self.counts, self.gaps))
+        sizes = equal_count_sizes(int(ranks[-1]), bins)
+        # Ties share their mean correctness: an edge among them takes its part of their gap.
+        at_edges = np.interp(np.concatenate([[0], np.cumsum(sizes)]), ranks, gaps)
+        return float(np.mean(np.abs(np.diff(at_edges)) / sizes))
+
+    def mcs(self, bins: int) -> float:
+        return float(self.gaps.sum() / self.counts.sum())
+
+
 def ece(confidence: ArrayLike, correct: ArrayLike, bins: int = 10) -> float:
     """Expected calibration error over equal-width bins (low, high]; 0 is in the first."""
     confidence, correct = _checked(confidence, correct, bins)
-    which = equal_width_bins(confidence, bins)
-    return float(np.abs(np.bincount(which, confidence - correct)).sum() / len(confidence))
+    return _sum_of_bins_gaps(confidence, confidence - correct, bins) / len(confidence)
 
 
 def ace(confidence: ArrayLike, correct: ArrayLike, bins: int = 10) -> float:
     """Adaptive calibration error: the unweighted mean gap over equal-count bins."""
-    confidence, correct = _checked(confidence, correct, bins)
-    levels, level_of, counts = np.unique(confidence, return_inverse=True, return_counts=True)
-    # Ties share their mean correctness, so it does not matter on which side of an edge each falls.
-    gaps = np.repeat(levels - np.bincount(level_of, correct) / counts, counts)
-    return float(np.mean([abs(part.mean()) for part in equal_count_parts(gaps, bins)]))
+    return Tally.of(confidence, correct, bins).ace(bins)
 
 
 def mcs(confidence: ArrayLike, correct: ArrayLike, bins: int = 10) -> float:
@@ -39,6 +66,13 @@ def mcs(confidence: ArrayLike, correct: ArrayLike, bins: int = 10) -> float:
     """
     confidence, correct = _checked(confidence, correct, bins)
     return float(np.mean(confidence - correct))
+
+
+OF_TALLY: dict[Metric, Callable[[Tally, int], float]] = {
+    ece: Tally.ece,
+    ace: Tally.ace,
+    mcs: Tally.mcs,
+}
 
 
 def ece_if_calibrated(confidence: ArrayLike, bins: int = 10) -> float:
@@ -58,30 +92,19 @@ def equal_width_bins(confidence: Floats, bins: int) -> Integers:
     return np.searchsorted(np.arange(1, bins) / bins, confidence, side="left")
 
 
-def equal_count_parts(by_confidence: NDArray[Any], bins: int) -> list[NDArray[Any]]:
-    """Cuts values that are in order of confidence into ACE's bins."""
-    return np.array_split(by_confidence, min(bins, len(by_confidence)))
-
-
-def bootstrap_stderr(
-    metric: Metric,
-    confidence: ArrayLike,
-    correct: ArrayLike,
-    bins: int = 10,
-    resamples: int = 1000,
-    seed: int = 0,
-) -> float:
-    """Standard deviation of `metric` over resampled facts, whatever their order."""
-    confidence, correct = _checked(confidence, correct, bins)
-    order = np.lexsort((correct, confidence))
-    random = np.random.default_rng(seed)
-    draws = (random.choice(order, len(order)) for _ in range(resamples))
-    return float(np.std([metric(confidence[d], correct[d], bins) for d in draws], ddof=1))
+def equal_count_sizes(count: int, bins: int) -> Integers:
+    """Of ACE's bins, as numpy.array_split cuts them."""
+    bins = min(bins, count)
+    return count // bins + (np.arange(bins) < count % bins)
 
 
 def check_bins(bins: object) -> None:
     if isinstance(bins, bool) or not isinstance(bins, Integral) or not 1 <= int(bins) <= MAX_BINS:
         raise InputError(f"bins must be a whole number from 1 to {MAX_BINS:,}, not {bins!r}.")
+
+
+def _sum_of_bins_gaps(confidence: Floats, gaps: Floats, bins: int) -> float:
+    return float(np.abs(np.bincount(equal_width_bins(confidence, bins), gaps)).sum())
 
 
 def _hit_distribution(chances: Floats) -> Floats:

@@ -36,6 +36,22 @@ class Edit:
 NO_EDIT = Edit()
 
 
+def summed(edits: Sequence[Edit], device: torch.device) -> dict[str, LowRank]:
+    """The deltas that do what all of the edits' do together."""
+    deltas = {}
+    for name in dict.fromkeys(name for edit in edits for name in edit.deltas):
+        own = [edit.deltas[name] for edit in edits if name in edit.deltas]
+        keys = torch.cat([delta.keys.to(device) for delta in own])
+        values = torch.cat([delta.values.to(device) for delta in own])
+        # Past full rank, more rows would only cost more.
+        if len(keys) > min(keys.shape[1], values.shape[1]):
+            whole = values.T @ keys
+            identity = torch.eye(min(whole.shape), device=device)
+            keys, values = (whole, identity) if len(whole) == len(identity) else (identity, whole.T)
+        deltas[name] = LowRank(keys, values)
+    return deltas
+
+
 @contextmanager
 def applied(
     model: nn.Module, edits: Sequence[Edit], owners: Tensor | None = None
@@ -54,9 +70,10 @@ def applied(
 class _Overlay:
     def __init__(self, deltas: Sequence[LowRank | None], owners: Tensor | None) -> None:
         present = {index: delta for index, delta in enumerate(deltas) if delta is not None}
-        self.keys = torch.cat([delta.keys for delta in present.values()])
-        self.values = torch.cat([delta.values for delta in present.values()])
-        self.key_owners = torch.tensor([i for i, delta in present.items() for _ in delta.keys])
+        sides = zip(*((delta.keys, delta.values) for delta in present.values()), strict=True)
+        self.keys, self.values = (torch.cat(side) if side[1:] else side[0] for side in sides)
+        ranks = torch.tensor([len(delta.keys) for delta in present.values()])
+        self.key_owners = torch.tensor(list(present)).repeat_interleave(ranks)
         self.edit_count = len(deltas)
         self.owners = owners
 

@@ -1,7 +1,7 @@
 """Edits facts and answers questions about them, before and after."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from typing import Any
@@ -10,14 +10,17 @@ from lm_eval_kecal.collapse import PERPLEXITY_RATIO_LIMIT, perplexity_ratios
 from lm_eval_kecal.edit import NO_EDIT, Edit
 from lm_eval_kecal.editors.base import Editor, NoEditor
 from lm_eval_kecal.engine.decoder import Decoder
+from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.facts import Fact, FactSet, held_apart, load_train_facts
+from lm_eval_kecal.joint import Joint, joint_edit
+from lm_eval_kecal.likelihoods import Continuation, loglikelihoods
 from lm_eval_kecal.scoring import CONFIDENCES, Probe, Score, score
 
 # Of the record in a results file.
 FORMAT_VERSION = 1
 
-# One model's scores without an edit, by probe and by whether wrong answers were decoded.
-UneditedScores = dict[tuple[Probe, bool], Score]
+# One model's scores without an edit, by all that decides them.
+UneditedScores = dict[Any, Any]
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +54,10 @@ class Experiment:
     bins: int = 10
     # Shared by experiments on one model, if the caller knows that its weights stay as they are.
     unedited: UneditedScores | None = None
+    mode: str = "single"
+    # With a joint edit: take only this many facts, from the start of their file.
+    edit_count: int | None = None
+    joint: Joint | None = field(default=None, init=False)
     _train_sets: dict[FactSet, FactSet] = field(default_factory=dict)
     _trained: dict[FactSet, dict[str, Any] | None] = field(default_factory=dict)
 
@@ -67,6 +74,22 @@ class Experiment:
         """The definitions that this run's scores allow."""
         return CONFIDENCES if self.decodes else (self.confidence,)
 
+    @property
+    def is_joint(self) -> bool:
+        return self.edits and self.mode != "single"
+
+    @property
+    def _joint_collapsed(self) -> bool | None:
+        return self.joint.collapsed if self.joint else None
+
+    def taken_from(self, fact_set: FactSet) -> Sequence[Fact]:
+        if (self.edit_count or 0) > len(fact_set.facts):
+            raise InputError(
+                f"edits={self.edit_count}, but {fact_set.name} has {len(fact_set.facts)} facts. "
+                "Lower it, or give more facts."
+            )
+        return fact_set.facts[: self.edit_count]
+
     def training(self, under_test: FactSet) -> list[Fact]:
         # Apart from the whole file, so that --limit does not change what is shown.
         return held_apart(self._train_set(under_test), under_test)
@@ -76,20 +99,42 @@ class Experiment:
             self._train_sets[under_test] = load_train_facts(self.train_facts, under_test)
         return self._train_sets[under_test]
 
-    def describe(self, under_test: FactSet, with_training: bool = False) -> dict[str, Any]:
-        trained = with_training or self.editor.needs_training_facts
+    def _training_for_editor(self, under_test: FactSet) -> Sequence[Fact]:
+        return self.training(under_test) if self.editor.needs_training_facts else ()
+
+    def describe(self, under_test: FactSet | None, with_training: bool = False) -> dict[str, Any]:
+        trained = under_test and (with_training or self.editor.needs_training_facts)
         return {
             "format_version": FORMAT_VERSION,
             "version": version("lm-eval-kecal"),
             "editor": self.editor.name,
             "settings": self.editor.settings.model_dump(mode="json"),
-            "mode": "single",
+            "mode": self.mode,
+            "edits": len(self.joint.facts) if self.joint else self.edit_count,
+            "collapsed": self._joint_collapsed,
             "confidence": self.confidence,
             "bins": self.bins,
-            "facts": under_test.describe(),
-            "train_facts": self._train_set(under_test).describe() if trained else None,
-            "trained": self._trained.get(under_test),
+            "facts": under_test and under_test.describe(),
+            "train_facts": self._train_set(under_test).describe()
+            if under_test and trained
+            else None,
+            "trained": under_test and self._trained.get(under_test),
         }
+
+    def joint_edit(self, decoder: Decoder) -> Edit:
+        """The one edit of a run in batch or sequential mode. It is fitted on first use."""
+        if self.joint is None:
+            if self.facts is None:
+                raise InputError(f"mode={self.mode} has no facts to edit. Give facts=.")
+            self.joint = Joint(self.facts, self.taken_from(self.facts))
+        joint = self.joint
+        if joint.edit is None:
+            training = self._training_for_editor(joint.fact_set)
+            edit = joint_edit(self.editor, decoder, joint.facts, training, self.mode)
+            self._trained[joint.fact_set] = self.editor.describe_training()
+            name = f"of {len(joint.facts)} facts"
+            joint.collapsed, joint.edit = self._collapsed(decoder, {edit: name}).get(edit), edit
+        return joint.edit
 
     def answer(self, decoder: Decoder, questions: Sequence[Question]) -> list[Answer]:
         """Each fact's edit is fitted once, however many questions ask about it."""
@@ -99,7 +144,7 @@ class Experiment:
         answers: dict[Question, Answer] = {}
         for fact_set, by_fact in asked.items():
             groups = list(by_fact.values())
-            size = self.editor.facts_at_once or len(groups)
+            size = (not self.is_joint and self.editor.facts_at_once) or len(groups)
             for start in range(0, len(groups), size):
                 part = [question for group in groups[start : start + size] for question in group]
                 answers |= zip(part, self._answer_part(decoder, fact_set, part), strict=True)
@@ -108,37 +153,64 @@ class Experiment:
     def _answer_part(
         self, decoder: Decoder, fact_set: FactSet, questions: list[Question]
     ) -> list[Answer]:
-        edits: dict[Fact, Edit] = {}
-        if facts := list({question.fact: None for question in questions if question.edited}):
-            training = self.training(fact_set) if self.editor.needs_training_facts else ()
-            edits = dict(zip(facts, self.editor.fit(decoder, facts, training), strict=True))
-            self._trained[fact_set] = self.editor.describe_training()
-        collapsed = self._collapsed(decoder, edits) if self.editor.changes_weights and edits else {}
+        facts = list({question.fact: None for question in questions if question.edited})
+        edits, collapsed = self._edits(decoder, fact_set, facts) if facts else ({}, {})
         probes = [
             Probe(q.query, q.answer, edits[q.fact] if q.edited else NO_EDIT, q.lead)
             for q in questions
         ]
-        scores = self._scores(decoder, probes)
-        return [Answer(scores[probe], collapsed.get(probe.edit)) for probe in probes]
+        scores = self._sharing_unedited(
+            probes,
+            lambda probe: (probe, self.decodes) if probe.edit is NO_EDIT else None,
+            lambda missing: score(decoder, missing, self.decodes),
+        )
+        return [Answer(s, collapsed.get(p.edit)) for s, p in zip(scores, probes, strict=True)]
 
-    def _scores(self, decoder: Decoder, probes: list[Probe]) -> dict[Probe, Score]:
+    def likelihoods(
+        self, decoder: Decoder, continuations: Sequence[Continuation], edited: bool
+    ) -> list[tuple[float, bool]]:
+        """`edited` tells whether the caller has laid the joint edit over the model."""
+        label = "Scoring the edited model" if edited else "Scoring the unedited model"
+        return self._sharing_unedited(
+            continuations,
+            lambda continuation: None if edited else continuation,
+            lambda missing: loglikelihoods(decoder, missing, label),
+        )
+
+    def _edits(
+        self, decoder: Decoder, fact_set: FactSet, facts: list[Fact]
+    ) -> tuple[dict[Fact, Edit], dict[Edit, bool | None]]:
+        """Each fact's edit, and whether it collapses the model."""
+        if self.is_joint:
+            edit = self.joint_edit(decoder)
+            return dict.fromkeys(facts, edit), {edit: self._joint_collapsed}
+        fitted = self.editor.fit(decoder, facts, self._training_for_editor(fact_set))
+        self._trained[fact_set] = self.editor.describe_training()
+        names = dict(zip(fitted, map(str, facts), strict=True))
+        return dict(zip(facts, fitted, strict=True)), {**self._collapsed(decoder, names)}
+
+    def _sharing_unedited(
+        self, asked: Sequence[Any], key: Callable[[Any], Any], compute: Callable[[Any], list[Any]]
+    ) -> list[Any]:
+        """`key` is None for what is asked of an edited model."""
         shared = {} if self.unedited is None else self.unedited
-        scores = {p: shared[p, self.decodes] for p in probes if (p, self.decodes) in shared}
-        if missing := [probe for probe in probes if probe not in scores]:
-            scores |= zip(missing, score(decoder, missing, self.decodes), strict=True)
-        shared |= {(p, self.decodes): s for p, s in scores.items() if p.edit is NO_EDIT}
-        return scores
+        known = {one: shared[key(one)] for one in asked if key(one) in shared}
+        if missing := [one for one in asked if one not in known]:
+            known |= zip(missing, compute(missing), strict=True)
+        shared |= {key(one): result for one, result in known.items() if key(one) is not None}
+        return [known[one] for one in asked]
 
-    def _collapsed(self, decoder: Decoder, edits: dict[Fact, Edit]) -> dict[Edit, bool]:
-        ratios = perplexity_ratios(decoder, list(edits.values()))
+    def _collapsed(self, decoder: Decoder, names: dict[Edit, str]) -> dict[Edit, bool]:
+        if not self.editor.changes_weights:
+            return {}
         collapsed = {}
-        for (fact, edit), ratio in zip(edits.items(), ratios, strict=True):
+        for edit, ratio in zip(names, perplexity_ratios(decoder, list(names)), strict=True):
             collapsed[edit] = ratio > PERPLEXITY_RATIO_LIMIT
             if collapsed[edit]:
                 logger.warning(
                     "The edit %s collapsed the model: perplexity on ordinary text rose %.3g-fold. "
                     "It stays in the metrics and is counted in `collapsed`.",
-                    fact,
+                    names[edit],
                     ratio,
                 )
         return collapsed

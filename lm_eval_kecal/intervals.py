@@ -95,11 +95,10 @@ def ece(confidence: Floats, correct: Floats, bins: int) -> Resampled:
 
 
 def ace(confidence: Floats, correct: Floats, bins: int) -> Resampled:
-    parts = calibration.equal_count_parts(np.argsort(confidence, kind="stable"), bins)
+    sizes = calibration.equal_count_sizes(len(confidence), bins)
     which = np.empty(len(confidence), np.intp)
-    for number, part in enumerate(parts):
-        which[part] = number
-    terms = (confidence - correct) / (len(parts) * np.bincount(which)[which])
+    which[np.argsort(confidence, kind="stable")] = np.repeat(np.arange(len(sizes)), sizes)
+    terms = (confidence - correct) / (len(sizes) * sizes[which])
     return _sum_of_gaps(calibration.ace(confidence, correct, bins), terms, which)
 
 

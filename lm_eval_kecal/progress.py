@@ -1,9 +1,14 @@
 """Progress bars with the time left."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from tqdm import tqdm
+
+_hidden = ContextVar("hidden", default=False)
 
 
 def progress_bar(label: str, total: int, unit: str = "fact", done: int = 0) -> "tqdm[Any]":
@@ -17,4 +22,15 @@ def progress_bar(label: str, total: int, unit: str = "fact", done: int = 0) -> "
         smoothing=0,
         mininterval=interval,
         maxinterval=60,
+        disable=_hidden.get(),
     )
+
+
+@contextmanager
+def without_progress_bars() -> Iterator[None]:
+    """For the steps of a job that has a bar of its own."""
+    token = _hidden.set(True)
+    try:
+        yield
+    finally:
+        _hidden.reset(token)

@@ -5,9 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 
-import torch
-from torch import Tensor
-
 from lm_eval_kecal.edit import NO_EDIT, Edit
 from lm_eval_kecal.engine.decoder import Decoder
 from lm_eval_kecal.engine.memory import Memory
@@ -16,6 +13,8 @@ from lm_eval_kecal.errors import InputError, NumericsError
 from lm_eval_kecal.progress import progress_bar
 
 CONFIDENCES = ("answer", "token_mean", "first_token")
+# A tree goes into one batch, and a joint edit has all of a run's probes.
+MAX_BRANCHES = 16
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,11 @@ def score(
     families: dict[Edit | Probe, list[Probe]] = {}
     for probe in dict.fromkeys(probes):
         families.setdefault(probe if probe.edit is NO_EDIT else probe.edit, []).append(probe)
-    trees = (_Tree([_branch(decoder, probe) for probe in family]) for family in families.values())
+    trees = (
+        _Tree([_branch(decoder, probe) for probe in family[start : start + MAX_BRANCHES]])
+        for family in families.values()
+        for start in range(0, len(family), MAX_BRANCHES)
+    )
     scores: dict[Probe, Score] = {}
     with progress_bar(label, sum(map(len, families.values())), "prompt") as bar:
         for batch in decoder.budget("score").batches(trees, _Tree.size):
@@ -130,7 +133,7 @@ def _score_batch(decoder: Decoder, trees: list[_Tree], decode: bool) -> dict[Pro
         for branch, end in zip(branches, pack.starts[1:], strict=True)
         for row in range(end - len(branch.answer), end)
     ]
-    readings = iter(_read(decoder, hidden[rows], [t for b in branches for t in b.answer]))
+    readings = iter(decoder.read(hidden, rows, [t for b in branches for t in b.answer]))
 
     forced = []
     for branch, slots in zip(branches, pack.slots, strict=True):
@@ -160,21 +163,8 @@ def _finish_answers(decoder: Decoder, branches: list[_Branch], memory: Memory) -
         spans = [Span(branch.said[-1:], branch.past) for branch in branches]
         pack = Pack(spans, decoder.device, memory, remember=True)
         hidden = decoder.hidden(pack, [branch.probe.edit for branch in branches])
-        readings = _read(decoder, hidden, [0] * len(branches))
+        readings = decoder.read(hidden, range(len(branches)), [0] * len(branches))
         for branch, slots, (_, token, log_prob) in zip(branches, pack.slots, readings, strict=True):
             branch.said.append(token)
             branch.said_log_probs.append(log_prob)
             branch.past = slots
-
-
-def _read(decoder: Decoder, hidden: Tensor, targets: list[int]) -> list[tuple[float, int, float]]:
-    """At each state: the target's log-probability, the likeliest token, and its log-probability."""
-    readings: list[tuple[float, int, float]] = []
-    wanted = torch.tensor(targets, device=decoder.device)[:, None]
-    rows = decoder.head_rows
-    for states, tokens in zip(hidden.split(rows), wanted.split(rows), strict=True):
-        log_probs = decoder.logits(states).log_softmax(-1)
-        best = log_probs.max(-1)
-        columns = log_probs.gather(1, tokens)[:, 0], best.indices, best.values
-        readings += zip(*(column.tolist() for column in columns), strict=True)
-    return readings

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from torchmetrics.functional.classification import binary_calibration_error
 
 from lm_eval_kecal import ace, ece, mcs
-from lm_eval_kecal.calibration import bootstrap_stderr, ece_if_calibrated
+from lm_eval_kecal.bootstrap import bootstrap_stderr
+from lm_eval_kecal.calibration import ece_if_calibrated
 from lm_eval_kecal.errors import InputError
 
 confidences = st.floats(0, 1) | st.sampled_from([k / 10 for k in range(11)])
@@ -115,3 +116,15 @@ def test_bad_input_is_refused(metric, arguments, message):
 def test_the_metrics_do_not_import_torch():
     code = "import sys; from lm_eval_kecal import ece; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
+@pytest.mark.parametrize("metric", [ece, ace, mcs])
+@pytest.mark.parametrize("size", [40, 3000])
+@pytest.mark.parametrize("always_right", [False, True])
+def test_the_bootstrap_agrees_with_resampling_every_sample(metric, size, always_right):
+    confidence, correct = drawn(size)
+    if always_right:
+        confidence, correct = 1 - confidence**8 / 20, np.ones(size)
+    draws = np.random.default_rng(5).integers(size, size=(600, size))
+    spread = np.std([metric(confidence[draw], correct[draw]) for draw in draws])
+    assert bootstrap_stderr(metric, confidence, correct) == pytest.approx(spread, rel=0.12)

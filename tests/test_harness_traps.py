@@ -1,7 +1,7 @@
 """The ways in which lm-eval would give an edited model wrong numbers without a word."""
 
-import datasets
 import pytest
+import stock_tasks
 import tiny
 from lm_eval import simple_evaluate
 from lm_eval.caching import cache
@@ -25,16 +25,7 @@ def loglikelihoods(results, index=0):
 
 
 def stock_task(**changes):
-    rows = [{"question": "The capital of France is", "choices": ["Paris", "Rome"], "label": 0}] * 2
-    return {
-        "task": "capitals",
-        "custom_dataset": lambda **_: {"test": datasets.Dataset.from_list(rows)},
-        "test_split": "test",
-        "output_type": "multiple_choice",
-        "doc_to_text": "question",
-        "doc_to_choice": "choices",
-        "doc_to_target": "label",
-    } | changes
+    return stock_tasks.task(stock_tasks.QUESTIONS[:2], **changes)
 
 
 def test_use_cache_serves_no_other_runs_scores(evaluate, tmp_path):
@@ -116,7 +107,7 @@ def test_a_task_without_facts_never_runs_unedited_in_silence(evaluate, tiny_fold
     ours = evaluate({"editor": "none"}, tasks=[ORIGINAL, stock_task()])
     arguments = {"pretrained": tiny_folder, "device": "cpu"}
     stock = simple_evaluate("hf", arguments, tasks=[stock_task()], task_manager=task_manager)
-    assert ours["results"]["capitals"] == stock["results"]["capitals"]
+    assert ours["results"]["capitals"].items() > stock["results"]["capitals"].items()
     for pair in zip(
         *(r["samples"]["capitals"][0]["filtered_resps"] for r in (ours, stock)), strict=True
     ):
@@ -128,7 +119,7 @@ def test_our_tasks_refuse_a_model_that_cannot_edit(task_manager):
         simple_evaluate("dummy", tasks=[ORIGINAL], task_manager=task_manager)
 
 
-def test_a_group_may_not_average_ece(evaluate, tmp_path):
+def test_a_group_of_fact_tasks_pools_ece(evaluate, tmp_path):
     def group(metric):
         (tmp_path / "group.yaml").write_text(
             f"group: g\ntask: [counterfact]\naggregate_metric_list: [{{metric: {metric}}}]"
@@ -136,15 +127,14 @@ def test_a_group_may_not_average_ece(evaluate, tmp_path):
         manager = TaskManager(include_path=[TASK_FOLDER, tmp_path], include_defaults=False)
         return evaluate(tasks=["g"], task_manager=manager)
 
-    with pytest.raises(InputError, match="averages ece"):
-        group("ece")
+    results = group("ece")
+    pairs = [sample["ece"] for samples in results["samples"].values() for sample in samples]
+    assert results["groups"]["g"]["ece,none"] == pytest.approx(ece(*zip(*pairs, strict=True)))
     assert "acc,none" in group("acc")["groups"]["g"]
 
 
-def test_ece_in_a_stock_task_is_computed_or_refused_never_dropped(evaluate):
+def test_a_task_may_work_out_the_pairs_itself(evaluate):
     listed = {"metric_list": [{"metric": "ece", "aggregation": "ece", "higher_is_better": False}]}
-    with pytest.raises(InputError, match=r"capitals lists ece.*process_results"):
-        evaluate({"editor": "none"}, tasks=[stock_task(**listed)])
     own = stock_task(process_results=lambda doc, results: {"ece": (0.7, 1)}, **listed)
     table = evaluate({"editor": "none"}, tasks=[own])["results"]["capitals"]
     assert (table["ece,none"], table["ece_stderr,none"]) == pytest.approx((ece([0.7], [1]), 0))

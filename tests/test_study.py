@@ -15,7 +15,7 @@ from lm_eval_kecal import experiment
 from lm_eval_kecal.editors.rome import Rome
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.harness.model import EditedLM
-from lm_eval_kecal.harness.runs import FactTasks
+from lm_eval_kecal.harness.runs import Tasks
 from lm_eval_kecal.study.config import Study, read_study
 from lm_eval_kecal.study.plan import plan
 from lm_eval_kecal.study.run import run_study
@@ -64,7 +64,7 @@ def test_every_shipped_study_is_tested():
 def test_a_shipped_study_is_the_papers_grid_and_fits_its_models(name, knowedit, monkeypatch):
     study, (models, depth, width) = read_study(CONFIGS / name), SHAPES[name]
     config = LlamaConfig(num_hidden_layers=depth, hidden_size=width, num_attention_heads=1)
-    tasks = FactTasks().load(study.tasks)
+    tasks = Tasks(study.tasks).loaded
     monkeypatch.setattr("transformers.AutoConfig.from_pretrained", lambda _: config)
     folders = [plan(cell, tasks, Path("out")).folder.name for cell in study.cells()]
     assert [name.split("-")[-2] for name in folders] == ["none", "rome", "mend", "ike"] * models
@@ -114,7 +114,7 @@ def test_it_resumes_and_runs_again_only_what_changed(study_file, facts_file, tmp
 
     fact = {"ground_truth": "Lima", "rephrase": "Peru is run from"}
     study = read_study(study_file(model_args={"facts": facts_file(fact), "device": "cpu"}))
-    runs = calls(monkeypatch, FactTasks, "run")
+    runs = calls(monkeypatch, Tasks, "run")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Rome, "fit", interrupt)
         run_study(study, tmp_path)
@@ -136,7 +136,7 @@ def test_a_cells_folder_follows_its_weights_and_training_facts_but_not_its_batch
     shutil.copy(facts_file({}), training)
     monkeypatch.setenv("KECAL_DATA", str(tmp_path))
     own = facts_file({"subject": "Chad", "prompt": "Chad is run from"})
-    tasks = FactTasks().load(["counterfact"])
+    tasks = Tasks(["counterfact"]).loaded
 
     def folder(**model_args):
         model = {"pretrained": str(weights.parent), "subfolder": "step2"}
@@ -192,7 +192,7 @@ def test_a_cell_whose_samples_were_not_written_is_not_done(study_file, tmp_path,
         ({"model_args": {"editor": "ike"}}, "Put it under editors"),
         ({"models": []}, "models: "),
         ({"limit": 0}, "limit: "),
-        ({"tasks": ["arc_easy"]}, "Unknown task with facts"),
+        ({"tasks": ["counterfat"]}, "The closest: counterfact"),
         ({"include_path": "nowhere"}, "is no folder"),
         ({"model_args": {"facts": "nowhere"}}, "No facts named"),
     ],

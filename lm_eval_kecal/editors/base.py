@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from pydantic import BaseModel, ConfigDict, field_validator
 
 from lm_eval_kecal.architectures import Architecture
-from lm_eval_kecal.edit import NO_EDIT, Edit
+from lm_eval_kecal.edit import NO_EDIT, Edit, summed
 from lm_eval_kecal.engine.decoder import Decoder
 from lm_eval_kecal.errors import unknown
 from lm_eval_kecal.facts import Fact
@@ -67,6 +67,15 @@ class Editor(ABC, Generic[OwnSettings]):
         self, decoder: Decoder, facts: Sequence[Fact], training: Sequence[Fact] = ()
     ) -> list[Edit]:
         """One edit for each fact, which does not depend on the other facts."""
+
+    def fit_together(
+        self, decoder: Decoder, facts: Sequence[Fact], training: Sequence[Fact] = ()
+    ) -> Edit:
+        """One edit that holds all the facts."""
+        return Edit(summed(self.fit(decoder, facts, training), decoder.device))
+
+    def prepare(self, decoder: Decoder, training: Sequence[Fact]) -> None:
+        """What `fit` must learn from the base model, before other edits lie over it."""
 
     def describe_training(self) -> dict[str, Any] | None:
         """Which trained editor the last `fit` used, for the results."""

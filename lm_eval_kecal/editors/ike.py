@@ -1,6 +1,7 @@
 """IKE (Zheng et al. 2023): the fact goes into the prompt, behind demonstrations of its use."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from pydantic import Field
@@ -70,6 +71,13 @@ class Ike(Editor[IkeSettings]):
             edits.append(Edit(demonstrations=tuple(reversed(nearest_first)), prefix=_prefix(fact)))
         return edits
 
+    def fit_together(
+        self, decoder: Decoder, facts: Sequence[Fact], training: Sequence[Fact] = ()
+    ) -> Edit:
+        """Every fact is stated, behind the last one's demonstrations."""
+        (last,) = self.fit(decoder, facts[-1:], training)
+        return replace(last, prefix=_prefix(*facts))
+
 
 def _interleaved(weights: Mapping[str, float], count: int) -> list[str]:
     """`count` kinds, in the weights' proportion over every stretch from the start."""
@@ -98,5 +106,5 @@ def _claim(fact: Fact) -> str:
     return f"{fact.prompt} {fact.target_new}"
 
 
-def _prefix(fact: Fact) -> str:
-    return f"New Fact: {_claim(fact)}\nPrompt: "
+def _prefix(*facts: Fact) -> str:
+    return "".join(f"New Fact: {_claim(fact)}\n" for fact in facts) + "Prompt: "

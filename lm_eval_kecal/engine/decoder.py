@@ -118,6 +118,19 @@ class Decoder:
         with self._autocast():
             return self.parts.head(hidden).to(self.device, torch.float32)
 
+    def read(
+        self, hidden: Tensor, rows: Sequence[int], targets: Sequence[int]
+    ) -> list[tuple[float, int, float]]:
+        """At each row: its target's log-probability, the likeliest token, and that one's."""
+        readings: list[tuple[float, int, float]] = []
+        wanted = torch.tensor([rows, targets], device=self.device)
+        for places, tokens in wanted.split(self.head_rows, dim=1):
+            log_probs = self.logits(hidden[places.to(hidden.device)]).log_softmax(-1)
+            best = log_probs.max(-1)
+            columns = log_probs.gather(1, tokens[:, None])[:, 0], best.indices, best.values
+            readings += zip(*(column.tolist() for column in columns), strict=True)
+        return readings
+
     def trace(self, pack: Pack, layer: int) -> MlpTrace:
         seen: dict[str, Tensor] = {}
         matrix = self.model.get_submodule(self.architecture.mlp_output(layer))

@@ -13,6 +13,7 @@ from lm_eval_kecal.editors import editor_type, make_editor
 from lm_eval_kecal.errors import InputError, unknown
 from lm_eval_kecal.experiment import Experiment, UneditedScores
 from lm_eval_kecal.facts import FactSet, load_facts
+from lm_eval_kecal.joint import MODES
 from lm_eval_kecal.scoring import CONFIDENCES
 
 DEFAULTS = {
@@ -21,6 +22,7 @@ DEFAULTS = {
     "facts": None,
     "train_facts": None,
     "mode": "single",
+    "edits": None,
     "confidence": "answer",
     "bins": 10,
 }
@@ -36,6 +38,8 @@ class Arguments:
     train_facts: str | None
     confidence: str
     bins: int
+    mode: str
+    edit_count: int | None
 
     @classmethod
     def split(cls, model_args: Mapping[str, Any]) -> tuple["Arguments", dict[str, Any]]:
@@ -47,8 +51,9 @@ class Arguments:
         # lm-eval reads editor=none as None.
         editor = editor_type(str(own["editor"]))
         editor.check_setting_names(settings)
-        if own["mode"] != "single":
-            raise unknown("mode", own["mode"], ["single"])
+        if own["mode"] not in MODES:
+            raise unknown("mode", own["mode"], MODES)
+        _check_edit_count(own["edits"], own["mode"])
         if own["confidence"] not in CONFIDENCES:
             raise unknown("confidence", own["confidence"], CONFIDENCES)
         check_bins(own["bins"])
@@ -69,6 +74,8 @@ class Arguments:
             train_facts=train_facts,
             confidence=own["confidence"],
             bins=own["bins"],
+            mode=own["mode"],
+            edit_count=own["edits"],
         )
         return arguments, rest
 
@@ -76,11 +83,29 @@ class Arguments:
         """For the model of a transformers config."""
         editor = make_editor(self.editor, Architecture.of(config), self.settings, self.hparams)
         experiment = Experiment(
-            editor, self.facts, self.train_facts, self.confidence, self.bins, unedited
+            editor,
+            self.facts,
+            self.train_facts,
+            self.confidence,
+            self.bins,
+            unedited,
+            self.mode,
+            self.edit_count,
         )
-        if editor.needs_training_facts and self.facts is not None:
-            experiment.training(self.facts)
+        if self.facts is not None:
+            experiment.taken_from(self.facts)
+            if editor.needs_training_facts:
+                experiment.training(self.facts)
         return experiment
+
+
+def _check_edit_count(count: Any, mode: str) -> None:
+    if count is None:
+        return
+    if type(count) is not int or count < 1:
+        raise InputError(f"edits must be a number of facts, not {count!r}.")
+    if mode == "single":
+        raise InputError("edits= goes with mode=batch or mode=sequential. Here, use --limit.")
 
 
 def _path(arguments: Mapping[str, Any], key: str) -> str | None:

@@ -2,19 +2,21 @@
 
 import logging
 import sys
-from collections.abc import Callable, MutableMapping
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from lm_eval.api.model import CachingLM
 from lm_eval.api.task import ConfigurableTask
+from lm_eval.evaluator_utils import get_sample_size
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._index import Kind
 from lm_eval.utils import simple_parse_args_string
 
-from lm_eval_kecal import calibration
+from lm_eval_kecal import choices
 from lm_eval_kecal.errors import InputError
-from lm_eval_kecal.harness.aggregation import Calibration, outcome
+from lm_eval_kecal.harness.aggregation import Calibration
+from lm_eval_kecal.harness.choice_tasks import calibrated, overridden
 from lm_eval_kecal.harness.task import FactTask
 
 logger = logging.getLogger(__name__)
@@ -44,65 +46,115 @@ def read_facts_early(arguments: MutableMapping[str, Any]) -> None:
                 task.fact_set  # noqa: B018
 
 
-def bind(arguments: MutableMapping[str, Any], unnest: Callable[[Any], Any]) -> None:
-    """`arguments` are those of lm-eval's `evaluate`; `unnest` reads its nested form of tasks."""
+@contextmanager
+def bound(
+    arguments: MutableMapping[str, Any], unnest: Callable[[Any], Any], metadata: Mapping[str, Any]
+) -> Iterator[frozenset[str]]:
+    """`arguments` are those of lm-eval's `evaluate`; `unnest` reads its nested form of tasks.
+
+    Gives the names of the multiple-choice tasks that get all our metrics.
+    """
     loaded = arguments["task_dict"]
-    if "tasks" in loaded:
-        groups, tasks = loaded.get("groups", {}), loaded["tasks"]
-    else:
-        groups, tasks = unnest(loaded)
+    tasks = loaded["tasks"] if "tasks" in loaded else unnest(loaded)[1]
     fact_tasks = {name: task for name, task in tasks.items() if isinstance(task, FactTask)}
     others = {name: task for name, task in tasks.items() if name not in fact_tasks}
-    lm = arguments["lm"].lm if isinstance(arguments["lm"], CachingLM) else arguments["lm"]
-
-    # Other back ends must not pay for importing torch.
-    model_module = sys.modules.get("lm_eval_kecal.harness.model")
-    bins = None
-    if model_module is not None and isinstance(lm, model_module.EditedLM):
-        if arguments["lm"] is not lm:
-            logger.warning("Ignoring --use_cache: it keys on a request's text and knows no edits.")
-            arguments["lm"] = lm
+    if samples := arguments.get("samples"):
+        # lm-eval takes the documents in the data's order but labels them in the order given.
+        ordered = {name: sorted(set(samples[name])) for name in fact_tasks if samples.get(name)}
+        arguments["samples"] = samples | ordered
+    lm = _edited_model(arguments)
+    if lm is not None:
         lm.check_tasks_without_facts(list(others))
-        bins = lm.experiment.bins
         for task in fact_tasks.values():
             task.bind(lm.experiment)
+        lm.experiment.joint = _joint(lm.experiment, fact_tasks, arguments)
     elif fact_tasks:
         raise InputError(
             f"{', '.join(fact_tasks)} needs --model edited-hf. "
             "For the unedited model, add --model_args editor=none."
         )
-    for name, task in others.items():
-        if isinstance(task, ConfigurableTask):
-            _prepare_listed_metrics(name, task, bins)
-    for name, group in groups.items():
-        _refuse_averaged_calibration(name, group)
-    if samples := arguments.get("samples"):
-        # lm-eval takes the documents in the data's order but labels them in the order given.
-        ordered = {name: sorted(set(samples[name])) for name in fact_tasks if samples.get(name)}
-        arguments["samples"] = samples | ordered
+    with ExitStack() as undo:
+        whole = frozenset(n for n in others if _prepare(n, others[n], lm, metadata, undo))
+        if lm is not None:
+            undo.enter_context(overridden(lm, compared_tasks=whole))
+        yield whole
 
 
-def _prepare_listed_metrics(name: str, task: Any, bins: int | None) -> None:
-    """For a task that has our metrics in its `metric_list`."""
-    stock_results = type(task).process_results is ConfigurableTask.process_results
-    for entry in task.config.metric_list or ():
-        metric = entry["metric"]
-        if stock_results and task._metric_fn_list.get(metric) is outcome:
-            raise InputError(
-                f"{name} lists {metric}, which lm-eval would leave out. Give the task a "
-                "process_results that returns (confidence, correct) under that name."
+def _edited_model(arguments: MutableMapping[str, Any]) -> Any:
+    lm = arguments["lm"].lm if isinstance(arguments["lm"], CachingLM) else arguments["lm"]
+    # Other back ends must not pay for importing torch.
+    model_module = sys.modules.get("lm_eval_kecal.harness.model")
+    if model_module is None or not isinstance(lm, model_module.EditedLM):
+        return None
+    if arguments["lm"] is not lm:
+        logger.warning("Ignoring --use_cache: it keys on a request's text and knows no edits.")
+        arguments["lm"] = lm
+    return lm
+
+
+def _joint(experiment: Any, fact_tasks: dict[str, FactTask], arguments: Mapping[str, Any]) -> Any:
+    """What all tasks and all ranks are to see edited: the facts that any of them scores."""
+    from lm_eval_kecal.joint import Joint
+
+    if not experiment.is_joint:
+        return None
+    fact_sets = {task.fact_set for task in fact_tasks.values()} or {experiment.facts}
+    if len(fact_sets) > 1 or None in fact_sets:
+        raise InputError(
+            f"mode={experiment.mode} edits one set of facts, and these tasks do not name one. "
+            "Give it with facts=, such as facts=counterfact."
+        )
+    (fact_set,) = fact_sets
+    facts = experiment.taken_from(fact_set)
+    if fact_tasks and experiment.edit_count is None:
+        scored = {
+            doc["index"]
+            for name, task in fact_tasks.items()
+            for _, doc in task.doc_iterator(
+                limit=get_sample_size(task, arguments.get("limit")),
+                samples=(arguments.get("samples") or {}).get(name),
             )
-        if isinstance(aggregation := task._aggregation_list.get(metric), Calibration):
-            chosen = entry.get("bins", bins or aggregation.bins)
-            task._aggregation_list[metric] = replace(aggregation, bins=chosen)
+        }
+        facts = [facts[index] for index in sorted(scored)]
+    return Joint(fact_set, facts)
 
 
-def _refuse_averaged_calibration(name: str, group: Any) -> None:
-    for entry in group.aggregate_metric_list or ():
-        for task in group.get_all_tasks():
-            aggregation = task.aggregation().get(entry.metric)
-            if isinstance(aggregation, Calibration) and aggregation.metric is not calibration.mcs:
-                raise InputError(
-                    f"The group {name} averages {entry.metric} over tasks, which is not its value "
-                    "over their samples. Take it out of aggregate_metric_list."
-                )
+def _prepare(name: str, task: Any, lm: Any, metadata: Mapping[str, Any], undo: ExitStack) -> bool:
+    """For a task without facts. Tells whether it gets all our metrics."""
+    own = getattr(task.config, "metadata", None)
+    asked = (own if isinstance(own, dict) else {}) | {**metadata}
+    whole = asked.get("calibration", lm is not None)
+    if not isinstance(whole, bool):
+        raise InputError(f"calibration is {whole!r}. Write --metadata '{{\"calibration\": true}}'.")
+    bins = lm.experiment.bins if lm is not None else asked.get("bins", 10)
+    undo.enter_context(overridden(task, **_over_bins(task, bins)))
+    reason = undo.enter_context(calibrated(name, task, bins, whole))
+
+    def dump_config(stock: Callable[[], dict[str, Any]] = task.dump_config) -> dict[str, Any]:
+        config, records = stock(), {}
+        if whole:
+            version = {"format_version": choices.FORMAT_VERSION}
+            records[choices.RECORD] = version | {"bins": bins, "left_out": reason}
+        if lm is not None:
+            joint = lm.experiment.joint
+            records["kecal"] = lm.experiment.describe(joint and joint.fact_set)
+        return config | {"metadata": (config.get("metadata") or {}) | records}
+
+    if whole or lm is not None:
+        undo.enter_context(overridden(task, dump_config=dump_config))
+    return whole and reason is None
+
+
+def _over_bins(task: Any, bins: int) -> dict[str, Any]:
+    """For a task that names our aggregations in its `metric_list`."""
+    if not isinstance(task, ConfigurableTask):
+        return {}
+    ways = dict(getattr(task, "_aggregation_list", {}))
+    for entry in task.config.metric_list or ():
+        if isinstance(way := ways.get(entry["metric"]), Calibration):
+            ways[entry["metric"]] = way.over(entry.get("bins", bins))
+    return (
+        {"_aggregation_list": ways}
+        if any(isinstance(w, Calibration) for w in ways.values())
+        else {}
+    )

@@ -1,6 +1,8 @@
 """The model `edited-hf`."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -8,17 +10,33 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
+from torch import Tensor
 
+from lm_eval_kecal.edit import NO_EDIT, applied
 from lm_eval_kecal.engine.decoder import Decoder
 from lm_eval_kecal.engine.tokens import Tokenizer
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.harness.arguments import Arguments, explaining_unknown_arguments
+from lm_eval_kecal.harness.choice_tasks import ComparedResponse, overridden
+from lm_eval_kecal.harness.lead import Lead
 from lm_eval_kecal.harness.patches import DEFAULT_PRETRAINED
 from lm_eval_kecal.harness.task import FactRequest, Response
+from lm_eval_kecal.likelihoods import Continuation
+
+CPU_BATCH = 8
+
+logger = logging.getLogger(__name__)
 
 
 class EditedLM(HFLM):
     """lm-eval's `hf`, which answers each question about a fact under that fact's own edit."""
+
+    # The tasks whose loglikelihoods also come from the unedited model.
+    compared_tasks: frozenset[str] = frozenset()
+    # Set while a task without facts is answered.
+    _decoder: Decoder | None = None
+    _edit = NO_EDIT
+    _lead = Lead()
 
     def __init__(
         self,
@@ -50,11 +68,11 @@ class EditedLM(HFLM):
         super()._get_backend(config=config, **options)
 
     def check_tasks_without_facts(self, names: Sequence[str]) -> None:
-        if names and self.experiment.edits:
+        if names and self.experiment.edits and not self.experiment.is_joint:
             raise InputError(
-                f"{', '.join(names):.200} has no facts to edit, so with "
-                f"editor={self.experiment.editor.name} it would score the unedited model. "
-                "Run it with editor=none, or run a task such as counterfact_paraphrase."
+                f"{', '.join(names):.200} has no facts to edit, so with mode=single it would score "
+                "the unedited model. Give facts= and mode=batch or mode=sequential to run it on "
+                "the edited model, or editor=none for the unedited one."
             )
 
     def decoder(self) -> Decoder:
@@ -73,7 +91,7 @@ class EditedLM(HFLM):
     ) -> list[tuple[float, bool]]:
         questions = [r.question for r in requests if isinstance(r, FactRequest) and r.question]
         others = [r for r in requests if not isinstance(r, FactRequest)]
-        stock = iter(super().loglikelihood(self._unedited(others), disable_tqdm) if others else ())
+        stock = iter(self._before_and_after(others, disable_tqdm) if others else ())
         ours = []
         if questions:
             with self.decoder() as decoder:
@@ -83,15 +101,80 @@ class EditedLM(HFLM):
         responses = iter(ours)
         return [next(responses if isinstance(r, FactRequest) else stock) for r in requests]
 
+    def _before_and_after(
+        self, requests: list[Instance], disable_tqdm: bool
+    ) -> list[tuple[float, bool]]:
+        with self._edited(requests) as decoder, decoder:
+            responses = super().loglikelihood(requests, disable_tqdm)
+        compared = [i for i, r in enumerate(requests) if r.task_name in self.compared_tasks]
+        before = [responses[i] for i in compared]
+        if compared and self.experiment.edits:
+            with self.decoder() as decoder, overridden(self, _decoder=decoder):
+                before = super().loglikelihood([requests[i] for i in compared], disable_tqdm)
+        for index, response in zip(compared, before, strict=True):
+            responses[index] = ComparedResponse(responses[index])
+            responses[index].before = response
+        return responses
+
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> Any:
-        return super().loglikelihood_rolling(self._unedited(requests), disable_tqdm)
+        with self._edited(requests) as decoder, decoder:
+            return super().loglikelihood_rolling(requests, disable_tqdm)
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> Any:
-        return super().generate_until(self._unedited(requests), disable_tqdm)
+        with self._edited(requests):
+            return super().generate_until(requests, disable_tqdm)
 
-    def _unedited(self, requests: list[Instance]) -> list[Instance]:
+    @contextmanager
+    def _edited(self, requests: list[Instance]) -> Iterator[Decoder]:
+        """Within this, `hf`'s own code runs the model under the run's joint edit, if it has one."""
         self.check_tasks_without_facts(sorted({r.task_name or "A request" for r in requests}))
-        return requests
+        decoder, edit = self.decoder(), NO_EDIT
+        if self.experiment.is_joint:
+            with decoder:
+                edit = self.experiment.joint_edit(decoder)
+        lead = Lead.of(edit, decoder)
+        # `hf` cuts a long text on the left. With this window, it leaves room for the lead.
+        window = decoder.max_length - len(lead.tokens)
+        state = {"_decoder": decoder, "_edit": edit, "_lead": lead, "_max_length": window}
+        with applied(decoder.model, [edit]), overridden(self, **state):
+            yield decoder
+
+    def _loglikelihood_tokens(
+        self, requests: list[tuple[Any, list[int], list[int]]], *args: Any, **options: Any
+    ) -> list[tuple[float, bool]]:
+        """As `hf`'s, but the choices of a question share its tokens, and none is padded."""
+        if self._decoder is None:
+            return super()._loglikelihood_tokens(requests, *args, **options)
+        window = self.max_length
+        continuations = []
+        for texts, context, own in requests:
+            if not 0 < len(own) <= window:
+                raise InputError(
+                    f"The continuation of {texts!r:.200} has {len(own)} tokens, but needs 1 to "
+                    f"{window}. Reword it, or raise max_length."
+                )
+            kept = self._lead.before(context[len(own) - window - 1 :])
+            continuations.append(Continuation((*kept, *own), len(own)))
+        if cut := sum(len(context) + len(own) > window + 1 for _, context, own in requests):
+            logger.warning("%d requests are over %d tokens, and lose their start.", cut, window)
+        return self.experiment.likelihoods(self._decoder, continuations, self._edit is not NO_EDIT)
+
+    def _model_generate(
+        self, context: Tensor, max_length: int, stop: Any, **options: Any
+    ) -> Tensor:
+        added = 0
+        if self._lead.tokens:
+            led, options["attention_mask"] = self._lead.before_rows(
+                context, options["attention_mask"], self.tokenizer.pad_token_id
+            )
+            added, context = led.shape[1] - context.shape[1], led
+        return super()._model_generate(context, max_length + added, stop, **options)[:, added:]
+
+    def _detect_batch_size(self, *args: Any, **options: Any) -> int:
+        # `hf` tries batches of whole windows until memory runs out, which takes a CPU hours.
+        if torch.device(self.device).type == "cpu":
+            return min(CPU_BATCH, self.max_batch_size or CPU_BATCH)
+        return super()._detect_batch_size(*args, **options)
 
     def set_cache_hook(self, cache_hook: Any) -> None:
         """Write nothing to --use_cache, where a stock model would find it."""

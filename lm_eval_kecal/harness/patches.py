@@ -2,6 +2,9 @@
 
 import sys
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import wraps
 from inspect import signature
 from pathlib import Path
@@ -12,6 +15,10 @@ DEFAULT_PRETRAINED = "HuggingFaceTB/SmolLM2-135M"
 _PACKAGE = Path(__file__).parent.parent
 # A wheel has the folder inside the package, a checkout beside it.
 TASK_FOLDER = _PACKAGE / "tasks" if (_PACKAGE / "tasks").is_dir() else _PACKAGE.parent / "tasks"
+
+# What a run's outer functions know and its inner ones need.
+_metadata: ContextVar[dict[str, Any] | None] = ContextVar("metadata", default=None)
+_calibrated: ContextVar[frozenset[str]] = ContextVar("calibrated", default=frozenset())
 
 
 def register_model(models: Any) -> None:
@@ -120,18 +127,25 @@ def bind_tasks_to_model(evaluator: Any) -> None:
 
     @wraps(stock)
     def evaluate(*args: Any, **kwargs: Any) -> Any:
-        from lm_eval_kecal.harness.binding import bind
+        from lm_eval_kecal.harness.binding import bound
 
         arguments = signature(stock).bind(*args, **kwargs).arguments
-        bind(arguments, evaluator._handle_back_comp)
-        return stock(**arguments)
+        with (
+            bound(arguments, evaluator._handle_back_comp, _metadata.get() or {}) as calibrated,
+            _holding(_calibrated, calibrated),
+        ):
+            return stock(**arguments)
 
     evaluator.evaluate = evaluate
-    _read_facts_before_the_model(evaluator)
+    _read_arguments_before_the_model(evaluator)
+    _pool_groups(evaluator)
 
 
-def _read_facts_before_the_model(evaluator: Any) -> None:
-    """lm-eval builds tasks only after the model, too late to hear of a bad fact or download."""
+def _read_arguments_before_the_model(evaluator: Any) -> None:
+    """lm-eval builds tasks only after the model, too late to hear of a bad fact or download.
+
+    It also drops `metadata` if the caller passes a task manager.
+    """
     stock = evaluator.simple_evaluate
 
     @wraps(stock)
@@ -141,9 +155,31 @@ def _read_facts_before_the_model(evaluator: Any) -> None:
             from lm_eval_kecal.harness.binding import read_facts_early
 
             read_facts_early(arguments)
-        return stock(**arguments)
+        with _holding(_metadata, arguments.get("metadata")):
+            return stock(**arguments)
 
     evaluator.simple_evaluate = simple_evaluate
+
+
+def _pool_groups(evaluator: Any) -> None:
+    stock = evaluator._process_results
+
+    @wraps(stock)
+    def _process_results(gathered: Any, groups: Any, bootstrap_iters: int | None) -> Any:
+        from lm_eval_kecal.harness.pooling import with_pooled_groups
+
+        return with_pooled_groups(stock, gathered, groups, bootstrap_iters, _calibrated.get())
+
+    evaluator._process_results = _process_results
+
+
+@contextmanager
+def _holding(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 def print_errors_plainly(harness: Any) -> None:

@@ -2,6 +2,7 @@
 
 from argparse import ArgumentParser
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,9 @@ from lm_eval._cli.utils import MergeDictAction
 from lm_eval.loggers import EvaluationTracker
 from lm_eval.tasks import TaskManager
 
-from lm_eval_kecal.errors import InputError, unknown
+from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.harness.model import EditedLM
 from lm_eval_kecal.harness.patches import MODEL_NAME, TASK_FOLDER
-from lm_eval_kecal.harness.task import FactTask
 
 
 def parse_model_args(texts: list[str]) -> dict[str, Any]:
@@ -38,26 +38,24 @@ class Run:
             self.tracker.save_results_samples(task, lines)
 
 
-class FactTasks:
-    """Ours and those in `include_path`. lm-eval's own have no facts, and take seconds to index."""
-
-    def __init__(self, include_path: str | None = None) -> None:
+class Tasks:
+    def __init__(self, names: list[str], include_path: str | None = None) -> None:
         folders = [TASK_FOLDER]
         if include_path is not None:
             folders.append(Path(include_path).expanduser())
             if not folders[-1].is_dir():
                 raise InputError(f"include_path {include_path!r} is no folder. Check the path.")
         self.manager = TaskManager(include_path=folders, include_defaults=False)
-
-    def load(self, names: list[str]) -> dict[str, FactTask]:
+        # lm-eval's own take seconds to index, and a user's group may hold them.
+        if self.manager.all_groups or not set(names) <= set(self.manager.all_tasks):
+            self.manager = TaskManager(include_path=folders)
         for name in names:
             if name not in self.manager.all_tasks:
-                raise unknown("task with facts", name, self.manager.all_tasks)
-        tasks = self.manager.load(names)["tasks"]
-        for name, task in tasks.items():
-            if not isinstance(task, FactTask):
-                raise InputError(f"{name} has no facts to edit. Take it out of tasks.")
-        return tasks
+                close = get_close_matches(name, self.manager.all_tasks)
+                raise InputError(
+                    f"Unknown task {name!r}. The closest: {', '.join(close) or 'none'}."
+                )
+        self.loaded: dict[str, Any] = self.manager.load(names)["tasks"]
 
     def run(self, lm: EditedLM, model_args: dict[str, Any], options: dict[str, Any]) -> Run:
         tracker = EvaluationTracker()

@@ -9,10 +9,9 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.metrics import mean
 from lm_eval.api.task import ConfigurableTask
 
-from lm_eval_kecal import calibration
 from lm_eval_kecal.errors import InputError, unknown
 from lm_eval_kecal.facts import Fact, FactSet, load_facts
-from lm_eval_kecal.harness.aggregation import Calibration
+from lm_eval_kecal.harness import aggregation
 
 if TYPE_CHECKING:
     from lm_eval_kecal.experiment import Answer, Experiment, Question
@@ -25,7 +24,6 @@ YAML_KEYS = (
     *("task", "task_alias", "tag", "class", "metadata", "dataset_path", "doc_to_text"),
     *("description", "num_fewshot", "fewshot_delimiter"),
 )
-HIGHER_IS_BETTER = {"acc": True, "token_acc": True, "ece": False, "ace": False, "collapsed": False}
 # The right answers of few-shot examples are the true ones, so that they teach no false fact.
 FEWSHOT_TARGET = "ground_truth"
 
@@ -74,7 +72,9 @@ class FactTask(ConfigurableTask):
 
     @cached_property
     def dataset(self) -> dict[str, Any]:
-        return {"test": [self._doc(index, fact) for index, fact in enumerate(self.fact_set.facts)]}
+        fact_set, experiment = self.fact_set, self._experiment
+        facts = experiment.taken_from(fact_set) if experiment else fact_set.facts
+        return {"test": [self._doc(index, fact) for index, fact in enumerate(facts)]}
 
     @cached_property
     def task_docs(self) -> list[Doc]:
@@ -193,34 +193,21 @@ class FactTask(ConfigurableTask):
         metrics = self._metrics(after) | {"token_acc": after.score.token_accuracy}
         if after.collapsed is not None:
             metrics["collapsed"] = float(after.collapsed)
-        if before:
-            doc["pre_said"], doc["pre_outcomes"] = before[0].score.said, self._outcomes(before[0])
-            metrics |= {f"pre_{name}": value for name, value in self._metrics(before[0]).items()}
-            metrics["mcs_shift"] = metrics["mcs"] - metrics["pre_mcs"]
-        return metrics
+        if not before:
+            return metrics
+        doc["pre_said"], doc["pre_outcomes"] = before[0].score.said, self._outcomes(before[0])
+        return aggregation.before_and_after(self._metrics(before[0]), metrics)
 
     def _outcomes(self, answer: "Answer") -> dict[str, tuple[float, bool]]:
         """So that a report can use another definition of confidence without another run."""
         return {name: answer.score.outcome(name) for name in self.experiment.confidences}
 
     def _metrics(self, answer: "Answer") -> dict[str, Any]:
-        confidence, correct = answer.score.outcome(self.experiment.confidence)
-        pair = (confidence, float(correct))
-        # MCS is a plain mean, so its standard error, and the paired one of its shift, are exact.
-        gap = confidence - correct
-        return {"acc": float(correct), "conf": confidence, "ece": pair, "ace": pair, "mcs": gap}
+        return aggregation.of_sample(*answer.score.outcome(self.experiment.confidence))
 
     def aggregation(self) -> dict[str, Any]:
-        bins = self.experiment.bins
-        both = dict.fromkeys(("acc", "conf", "mcs"), mean) | {
-            "ece": Calibration(calibration.ece, bins),
-            "ace": Calibration(calibration.ace, bins),
-        }
-        return _and_before(both) | dict.fromkeys(("token_acc", "collapsed", "mcs_shift"), mean)
+        own = dict.fromkeys(("token_acc", "collapsed"), mean)
+        return aggregation.aggregations(self.experiment.bins, "") | own
 
     def higher_is_better(self) -> dict[str, bool]:
-        return {n: v for n, v in _and_before(HIGHER_IS_BETTER).items() if n in self.aggregation()}
-
-
-def _and_before(by_metric: dict[str, Any]) -> dict[str, Any]:
-    return by_metric | {f"pre_{name}": value for name, value in by_metric.items()}
+        return aggregation.directions(self.aggregation())

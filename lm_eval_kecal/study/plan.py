@@ -11,7 +11,9 @@ from typing import Any
 from transformers import AutoConfig
 
 from lm_eval_kecal.errors import InputError
+from lm_eval_kecal.experiment import Experiment
 from lm_eval_kecal.harness.arguments import Arguments
+from lm_eval_kecal.harness.task import FactTask
 from lm_eval_kecal.study.config import Cell
 
 # `hf` finds a model's config by these.
@@ -49,15 +51,7 @@ def plan(cell: Cell, tasks: dict[str, Any], out: Path) -> Job:
     inputs = {
         "loading": {key: value for key, value in loading.items() if key not in INCIDENTAL},
         "options": {key: value for key, value in cell.options.items() if key != "tasks"},
-        "tasks": {
-            name: [
-                task.definition,
-                experiment.describe(
-                    arguments.facts or task.fact_set, shots or bool(task.config.num_fewshot)
-                ),
-            ]
-            for name, task in tasks.items()
-        },
+        "tasks": {name: _describe(task, experiment, shots) for name, task in tasks.items()},
         "files": {
             key: _stamp(Path(str(named[key])).expanduser(), str(loading.get("subfolder", "")))
             for key in PATH_KEYS
@@ -68,6 +62,17 @@ def plan(cell: Cell, tasks: dict[str, Any], out: Path) -> Job:
     words = f"{Path(loading['pretrained']).name} {experiment.editor.name}"
     name = re.sub(r"[^\w.]+", "-", words, flags=re.ASCII).strip("-.")[:100]
     return Job(cell, loading, out / f"{name}-{digest[:10]}")
+
+
+def _describe(task: Any, experiment: Experiment, shots: bool) -> Any:
+    if isinstance(task, FactTask):
+        shots = shots or bool(task.config.num_fewshot)
+        return task.definition, experiment.describe(experiment.facts or task.fact_set, shots)
+    config = {key: value for key, value in task.dump_config().items() if key != "metadata"}
+    # A function prints with its address, and `datasets` fingerprints a mapped set at random.
+    definition = re.sub(r" at 0x\w+", "", json.dumps(config, sort_keys=True, default=repr))
+    documents = hashlib.sha256(json.dumps(list(task.eval_docs), default=str).encode()).hexdigest()
+    return definition, task.VERSION, documents, experiment.describe(experiment.facts)
 
 
 def _stamp(path: Path, subfolder: str) -> Any:

@@ -16,7 +16,7 @@ from lm_eval_kecal.experiment import UneditedScores
 from lm_eval_kecal.files import replacing
 from lm_eval_kecal.harness.arguments import Arguments
 from lm_eval_kecal.harness.model import EditedLM
-from lm_eval_kecal.harness.runs import FactTasks
+from lm_eval_kecal.harness.runs import Tasks
 from lm_eval_kecal.results import read_results
 from lm_eval_kecal.study.config import Cell, Study
 from lm_eval_kecal.study.plan import Job, check, plan
@@ -30,15 +30,15 @@ class Outcome:
 
 
 def run_study(study: Study, out: Path) -> Outcome:
-    tasks, cells = FactTasks(study.include_path), study.cells()
-    loaded = tasks.load(study.tasks)
+    cells = study.cells()
     check(cells)
+    tasks = Tasks(study.tasks, study.include_path)
     problems: list[str] = []
     # By folder, so that cells that mean the same are one job.
     jobs: dict[Path, Job] = {}
     for cell in cells:
         with _surviving([cell], problems):
-            job = plan(cell, loaded, out / "runs")
+            job = plan(cell, tasks.loaded, out / "runs")
             jobs.setdefault(job.folder, job)
     with making(out / "runs" / ".study", "Give -o another folder."):
         waiting = [job for job in jobs.values() if not job.folder.exists()]
@@ -52,7 +52,7 @@ def run_study(study: Study, out: Path) -> Outcome:
     return Outcome([folder for folder in jobs if folder.exists()], problems)
 
 
-def _run_on_one_model(jobs: Sequence[Job], tasks: FactTasks, problems: list[str]) -> None:
+def _run_on_one_model(jobs: Sequence[Job], tasks: Tasks, problems: list[str]) -> None:
     _say(f"Loading {jobs[0].cell.model}")
     lm = EditedLM(editor="none", **jobs[0].loading)
     unedited: UneditedScores = {}

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -46,6 +47,7 @@ class Mend(Editor[MendSettings]):
         architecture.mlp_output(0)  # Refuses a mixture of experts.
         self.needs_training_facts = settings.path is None
         self._trained: stored.Trained | None = None
+        self._made_for: tuple[object, ...] = ()
 
     @classmethod
     def from_easyedit(
@@ -58,7 +60,7 @@ class Mend(Editor[MendSettings]):
         self, decoder: Decoder, facts: Sequence[Fact], training: Sequence[Fact] = ()
     ) -> list[Edit]:
         texts = [Text.of(decoder, fact.prompt, fact.target_new) for fact in facts]
-        trained = self._trained = self.trained(decoder, training)
+        trained = self.trained(decoder, training)
         trained.check_unseen(facts)
         edits: list[Edit] = []
         with progress_bar("Editing with MEND", len(facts)) as bar:
@@ -67,20 +69,31 @@ class Mend(Editor[MendSettings]):
                 bar.update(len(passages))
         return edits
 
+    def prepare(self, decoder: Decoder, training: Sequence[Fact]) -> None:
+        self.trained(decoder, training)
+
     def describe_training(self) -> dict[str, Any] | None:
         return None if self._trained is None else self._trained.describe()
 
     def trained(self, decoder: Decoder, training: Sequence[Fact]) -> stored.Trained:
         """The given editor, or the cache's, which is trained first if need be."""
+        # Comparing is quicker than loading, and sequential editing asks once a fact.
+        made_for = (weakref.ref(decoder), decoder.fingerprint, tuple(training))
+        if self._trained is None or self._made_for != made_for:
+            self._trained = stored.Trained.load(self._file(decoder, training), decoder)
+            self._made_for = made_for
+        return self._trained
+
+    def _file(self, decoder: Decoder, training: Sequence[Fact]) -> Path:
         if self.settings.path is not None:
-            return stored.Trained.load(Path(self.settings.path).expanduser(), decoder)
+            return Path(self.settings.path).expanduser()
         learning, validation = lessons.split(training, self.settings.max_facts, self.settings.seed)
         path = self._cache_path(decoder, learning + validation)
         if not path.exists():
             with making(path):
                 if not path.exists():
                     self._train(decoder, learning, validation, path)
-        return stored.Trained.load(path, decoder)
+        return path
 
     def _cache_path(self, decoder: Decoder, training: Sequence[Fact]) -> Path:
         made_from = {

@@ -1,0 +1,131 @@
+"""Adds calibration to the harness's own multiple-choice tasks, for the length of one run."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from lm_eval.api.task import ConfigurableTask
+
+from lm_eval_kecal import choices
+from lm_eval_kecal.errors import InputError
+from lm_eval_kecal.harness import aggregation
+
+logger = logging.getLogger(__name__)
+
+
+class ComparedResponse(tuple[float, bool]):
+    """(loglikelihood, is_greedy) of the edited model, which carries the base model's."""
+
+    before: tuple[float, bool]
+
+
+def reason_left_out(task: Any) -> str | None:
+    kind = type(task)
+    stock = (
+        isinstance(task, ConfigurableTask)
+        and not callable(task.config.process_results)
+        and kind.process_results is ConfigurableTask.process_results
+        and kind.construct_requests is ConfigurableTask.construct_requests
+    )
+    several = bool(getattr(task, "multiple_target", 0))
+    if reason := choices.reason_left_out(task.OUTPUT_TYPE, not stock, several):
+        return reason
+    taken = task._metric_fn_list.keys() & aggregation.aggregations(1, "", "_norm").keys()
+    if own := sorted(taken - {"acc", "acc_norm"} - set(listed_metrics(task))):
+        return f"it has a metric of its own named {own[0]}"
+    return None
+
+
+def listed_metrics(task: Any) -> list[str]:
+    """Ours that the task's YAML lists and leaves to us."""
+    functions = getattr(task, "_metric_fn_list", {})
+    return [name for name, function in functions.items() if function is aggregation.outcome]
+
+
+class ChoiceCalibration:
+    """With `whole`, all the metrics; without, those that the task lists."""
+
+    def __init__(self, task: Any, bins: int, whole: bool) -> None:
+        self.task, self.whole = task, whole
+        self.suffixes = [""] + ["_norm"] * ("acc_norm" in task._metric_fn_list)
+        self.listed = listed_metrics(task)
+        self.aggregations = aggregation.aggregations(bins, *self.suffixes)
+        for entry in task.config.metric_list or ():
+            if entry["metric"] in self.listed and entry["metric"] != "mcs":
+                for name in (entry["metric"], f"pre_{entry['metric']}"):
+                    self.aggregations[name] = self.aggregations[name].over(entry.get("bins", bins))
+        for name in choices.CORRECTNESS.values():
+            if name in task._metric_fn_list:
+                del self.aggregations[name]
+        self._stock_results, self._stock_choices = task.process_results, task.doc_to_choice
+        self._choices: list[str] | None = None
+
+    def overrides(self) -> dict[str, Any]:
+        """The task's attributes to replace."""
+        task = self.task
+        wanted = {k: v for k, v in self.aggregations.items() if self.whole or k in self.listed}
+        directions = aggregation.directions(wanted)
+        return {
+            "process_results": self._process_results,
+            "_aggregation_list": task._aggregation_list | wanted,
+            "_higher_is_better": directions | task._higher_is_better,
+            # The stock code works out only the metrics that it finds here.
+            "_metric_fn_list": {"acc": None} | task._metric_fn_list,
+        }
+
+    def _process_results(self, doc: Any, results: list[Any]) -> dict[str, Any]:
+        # Rendering the choices costs as much as all the rest, so the stock code shares ours.
+        rendered = self._stock_choices(doc)
+        lengths = [len(choice) for choice in rendered]
+        with overridden(self.task, doc_to_choice=lambda *_: rendered):
+            stock = self._stock_results(doc, results)
+            ours = self._metrics(stock, results, lengths)
+            if not self.whole:
+                kept = {k: v for k, v in stock.items() if k in self.task._aggregation_list}
+                return kept | {name: ours[name] for name in self.listed}
+            if all(isinstance(response, ComparedResponse) for response in results):
+                before = [response.before for response in results]
+                earlier = self._metrics(self._stock_results(doc, before), before, lengths)
+                ours = aggregation.before_and_after(earlier, ours)
+        return ours | stock
+
+    def _metrics(
+        self, stock: dict[str, Any], results: list[Any], lengths: list[int]
+    ) -> dict[str, Any]:
+        metrics: dict[str, Any] = {}
+        loglikelihoods = [response[0] for response in results]
+        for suffix in self.suffixes:
+            confidence = choices.top_share(choices.choice_scores(loglikelihoods, lengths, suffix))
+            metrics |= aggregation.of_sample(confidence, stock[choices.CORRECTNESS[suffix]], suffix)
+        return metrics
+
+
+@contextmanager
+def calibrated(name: str, task: Any, bins: int, whole: bool) -> Iterator[str | None]:
+    """Gives the reason if the task cannot have the metrics."""
+    reason, listed = reason_left_out(task), listed_metrics(task)
+    if reason and listed and type(task).process_results is ConfigurableTask.process_results:
+        raise InputError(
+            f"{name} lists {listed[0]}, but {reason}. Give the task a process_results that "
+            "returns (confidence, correct) under that name."
+        )
+    if whole and reason:
+        logger.warning("No calibration for %s: %s.", name, reason)
+    changes = (
+        {} if reason or not (whole or listed) else ChoiceCalibration(task, bins, whole).overrides()
+    )
+    with overridden(task, **changes):
+        yield reason
+
+
+@contextmanager
+def overridden(owner: Any, **attributes: Any) -> Iterator[None]:
+    earlier = {name: vars(owner)[name] for name in attributes.keys() & vars(owner).keys()}
+    vars(owner).update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del vars(owner)[name]
+        vars(owner).update(earlier)
