@@ -1,4 +1,4 @@
-"""Times `kecal report` from a cold process, for each kind of output: report.py STUDY_FOLDER."""
+"""Times `kecal report` from a cold process, for each kind of output: report.py FOLDER."""
 
 import json
 import os
@@ -35,7 +35,7 @@ def main(study):
             )
             print(f"{suffix or 'terminal'}: {clock:.2f} s ({cpu:.2f} s of CPU)")
         runs = json.loads(Path(folder, "report.json").read_text())["runs"]
-    samples = sum(task["n"] for run in runs for task in run["details"].values())
+    samples = sum(t["n"] for run in runs for t in run["details"].values() if not t["pools"])
     print(f"{len(runs)} runs, {samples:,} samples")
 
 

@@ -1,4 +1,4 @@
-"""95% intervals for figures measured on facts, and for their paired differences. NumPy only."""
+"""95% intervals for figures over facts or questions, and their paired differences. NumPy only."""
 
 import math
 from dataclasses import dataclass

@@ -5,9 +5,8 @@ import pytest
 from lm_eval.loggers import EvaluationTracker
 from stored_runs import AFTER, BEFORE, RELEASED, TASK, TIME, drawn, store
 
-from lm_eval_kecal import results
 from lm_eval_kecal.errors import InputError
-from lm_eval_kecal.results import read_results
+from lm_eval_kecal.results import read_results, stored
 
 LATER = "2026-03-04T05-06-08"
 
@@ -86,8 +85,8 @@ def test_what_is_left_out_is_named(tmp_path):
     assert len(read.runs) == 1
     orphan, stock = read.left_out
     assert str(samples_of(tmp_path / "orphaned")) in orphan
-    assert "no fact task" in stock
-    with pytest.raises(InputError, match="No fact task"):
+    assert "arc_easy: it is not a multiple-choice task" in stock
+    with pytest.raises(InputError, match=r"No task in .* has calibration"):
         read_results([tmp_path / f"results_{TIME}.json"])
 
 
@@ -166,7 +165,7 @@ def test_missing_and_oversized_input_names_the_fix(tmp_path, monkeypatch):
         read_results([tmp_path])
     store(tmp_path)
     with monkeypatch.context() as patch, pytest.raises(InputError, match="limit of 0 MiB"):
-        patch.setattr(results, "SAMPLES_LIMIT_MIB", 0)
+        patch.setattr(stored, "SAMPLES_LIMIT_MIB", 0)
         read_results([tmp_path])
     samples_of(tmp_path).unlink()
     with pytest.raises(InputError, match="--log_samples"):

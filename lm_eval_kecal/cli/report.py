@@ -39,13 +39,21 @@ def report(
     ] = Figure.reliability,
     confidence: Annotated[
         Confidence | None,
-        typer.Option(help="The definition of confidence.", show_default="each run's own"),
+        typer.Option(
+            help="The definition of confidence on fact tasks.", show_default="each run's own"
+        ),
+    ] = None,
+    bins: Annotated[
+        int | None,
+        typer.Option(
+            help="The bins of ECE, ACE and the diagrams.", show_default="each run's own, or 10"
+        ),
     ] = None,
     compare: Annotated[
         tuple[str, str] | None,
         typer.Option(
             metavar="A B",
-            help="Compare two runs fact by fact. Give each one's number, name or part of its name.",
+            help="Compare two runs, paired. Give each one's number, name or part of its name.",
             show_default="if there are exactly two",
         ),
     ] = None,
@@ -56,7 +64,7 @@ def report(
 
     for path in output or ():
         check_suffix(path)
-    built = build_report(results, confidence and confidence.value, compare)
+    built = build_report(results, confidence and confidence.value, compare, bins=bins)
     # Files come first, so that a reader who stops early, such as `head`, cannot prevent them.
     for path in output or ():
         write(built, path, figure.value)

@@ -1,4 +1,4 @@
-"""Two runs side by side, fact by fact."""
+"""Two runs side by side, paired by fact or question."""
 
 from dataclasses import dataclass, field
 
@@ -32,6 +32,10 @@ class TaskComparison:
     gained: list[Flip] = field(default_factory=list)
     lost: list[Flip] = field(default_factory=list)
 
+    @property
+    def n(self) -> int:
+        return self.differences["acc"].change.n if self.differences else 0
+
 
 def compare(first: Run, second: Run) -> dict[str, TaskComparison]:
     return {
@@ -46,22 +50,22 @@ def _compare(first: Task, second: Task) -> TaskComparison:
     if obstacle := _obstacle(first, second):
         return TaskComparison([f"Not compared: {obstacle}"])
     old, new = first.after.shared_with(second.after), second.after.shared_with(first.after)
-    bins = first.record.bins
+    bins = first.bins
     changes = differences(old, new, bins)
     notes = []
     if not len(old) == len(first.after) == len(second.after):
         notes.append(
-            f"The runs scored {len(first.after):,} and {len(second.after):,} facts. "
-            f"These figures cover the {counted(len(old), 'fact')} in both."
+            f"The runs scored {len(first.after):,} and {len(second.after):,} {first.noun}s. "
+            f"These figures cover the {counted(len(old), first.noun)} in both."
         )
-    if bins != second.record.bins:
-        notes.append(
-            f"ECE and ACE are not compared: the runs have {bins} and {second.record.bins} bins."
-        )
+    if bins != second.bins:
+        notes.append(f"ECE and ACE are not compared: the runs have {bins} and {second.bins} bins.")
         del changes["ece"], changes["ace"]
     if first.prompting != second.prompting:
         notes.append("The runs differ in what goes before a prompt: examples or a chat template.")
-    if first.edited != second.edited:
+    elif reworded := _reworded(first, second):
+        notes.append(f"The runs' prompts differ on {counted(len(reworded), first.noun)}.")
+    if first.has_facts and first.edited != second.edited:
         notes.append("The unedited run is scored on the old answers and the other on the new ones.")
     values = [outcomes.metrics(bins) for outcomes in (old, new)]
     was, now = (value | {"abs_mcs": abs(value["mcs"])} for value in values)
@@ -75,10 +79,10 @@ def _compare(first: Task, second: Task) -> TaskComparison:
 
 
 def _obstacle(first: Task, second: Task) -> str | None:
-    if first.record.facts.sha256 != second.record.facts.sha256:
-        files = (
-            f"{t.record.facts.name} (sha256 {t.record.facts.sha256:.8})" for t in (first, second)
-        )
+    if (first.has_facts, bool(first.members)) != (second.has_facts, bool(second.members)):
+        return "the name stands for different kinds of task in the two runs."
+    if first.facts and second.facts and first.facts.sha256 != second.facts.sha256:
+        files = (f"{own.name} (sha256 {own.sha256:.8})" for own in (first.facts, second.facts))
         return f"the facts differ: {' and '.join(files)}."
     if first.query != second.query:
         return f"one run asks the {first.query} and the other the {second.query}."
@@ -87,9 +91,17 @@ def _obstacle(first: Task, second: Task) -> str | None:
             f"confidence is {first.confidence} in one run and {second.confidence} in the other. "
             "Choose one with --confidence."
         )
-    shared = first.docs.keys() & second.docs.keys()
-    if not shared:
-        return "the runs scored no fact in common."
-    if changed := [index for index in shared if first.asked(index) != second.asked(index)]:
+    if not first.questions.keys() & second.questions.keys():
+        return f"the runs scored no {first.noun} in common."
+    if first.has_facts and (changed := _reworded(first, second)):
         return f"fact {min(changed)} has different prompts in the two runs."
     return None
+
+
+def _reworded(first: Task, second: Task) -> list[int]:
+    return [
+        index
+        for index, one in first.questions.items()
+        if (two := second.questions.get(index))
+        and (one.prompt, one.prompt_hash) != (two.prompt, two.prompt_hash)
+    ]

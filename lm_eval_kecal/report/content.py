@@ -16,6 +16,8 @@ UNEDITED = "unedited"
 QUERY_TITLES = {"prompt": "Original prompts", "paraphrase": "Paraphrases"}
 # Half of a table's last digit. Batches of other sizes round the unedited scores differently.
 SAME_FIGURE = 5e-4
+# Of multiple-choice tasks and groups. More figures than this are slow, and go unread.
+MOST_FEATURED = 12
 
 
 @dataclass(frozen=True)
@@ -27,14 +29,14 @@ class Entry:
 
     @property
     def label(self) -> str:
-        return self.qualified(self.run.editor)
+        return self.qualified(self.run.editor or "")
 
     @property
     def name(self) -> str:
-        return f"{self.run.model} {self.label}"
+        return f"{self.run.model} {self.label}".rstrip()
 
     def qualified(self, word: str) -> str:
-        return f"{word} ({self.variant})" if self.variant else word
+        return f"{word} ({self.variant})".lstrip() if self.variant else word
 
 
 @dataclass(frozen=True)
@@ -52,13 +54,19 @@ class Row:
 
 @dataclass(frozen=True)
 class TaskRows:
-    name: str
-    prompts: str
+    # As one of the runs has it.
+    task: Task
     by_model: dict[str, list[Row]]
 
     @property
+    def prompts(self) -> str:
+        if self.task.query is None:
+            return "Multiple choice" + ", length-normalised" * bool(self.task.suffix)
+        return QUERY_TITLES.get(self.task.query, self.task.query)
+
+    @property
     def title(self) -> str:
-        return f"{self.prompts} ({self.name})"
+        return f"{self.prompts} ({self.task.name})"
 
     @property
     def rows(self) -> list[Row]:
@@ -71,6 +79,9 @@ class Comparison:
     second: Entry
     tasks: dict[str, TaskComparison]
 
+    def task(self, key: str) -> Task:
+        return self.first.run.tasks.get(key) or self.second.run.tasks[key]
+
 
 @dataclass(frozen=True)
 class Report:
@@ -78,22 +89,52 @@ class Report:
     comparisons: list[Comparison]
     problems: list[str]
 
+    @property
+    def has_editor(self) -> bool:
+        return any(entry.run.editor for entry in self.entries)
+
     @cached_property
     def tasks(self) -> list[TaskRows]:
-        """Original prompts first, as in the paper."""
-        found: dict[tuple[str, str], dict[str, list[Entry]]] = {}
+        """Original prompts first, as in the paper; groups before their tasks."""
+        found: dict[tuple[str | None, str], dict[str, list[Entry]]] = {}
         for entry in self.entries:
-            for name, task in entry.run.tasks.items():
-                by_model = found.setdefault((task.query, name), {})
+            for key, task in entry.run.tasks.items():
+                by_model = found.setdefault((task.query, key), {})
                 by_model.setdefault(entry.run.model, []).append(entry)
-        return [
+        word = UNEDITED if self.has_editor else ""
+        tasks = [
             TaskRows(
-                name,
-                QUERY_TITLES.get(query, query),
-                {model: _rows(entries, name) for model, entries in found[query, name].items()},
+                next(iter(by_model.values()))[0].run.tasks[key],
+                {model: _rows(entries, key, word) for model, entries in by_model.items()},
             )
-            for query, name in sorted(found, key=lambda key: (key[0] != "prompt", key))
+            for (_, key), by_model in found.items()
         ]
+        return sorted(tasks, key=lambda rows: _order(rows.task))
+
+    @cached_property
+    def featured(self) -> list[TaskRows]:
+        """Those that get figures, findings and lists: a group stands for its tasks."""
+        every = [task for entry in self.entries for task in entry.run.tasks.values()]
+        pooled = {(name, task.suffix) for task in every for name in task.members}
+        facts = [rows for rows in self.tasks if rows.task.has_facts]
+        others = [r for r in self.tasks[len(facts) :] if (r.task.name, r.task.suffix) not in pooled]
+        # If there are too many, subgroups give way to what stands alone.
+        others.sort(key=lambda rows: any(_within(rows.task, other.task) for other in self.tasks))
+        return facts + others[:MOST_FEATURED]
+
+
+def _within(group: Task, other: Task) -> bool:
+    return bool(group.members) and set(group.members) < set(other.members)
+
+
+def _order(task: Task) -> tuple[bool, bool, str, int, str]:
+    return (
+        not task.has_facts,
+        task.query != "prompt",
+        task.query or "",
+        -len(task.members),
+        task.key,
+    )
 
 
 def build_report(
@@ -101,9 +142,10 @@ def build_report(
     confidence: str | None = None,
     pair: tuple[str, str] | None = None,
     problems: Sequence[str] = (),
+    bins: int | None = None,
 ) -> Report:
     """`pair` names two runs to compare; of exactly two runs, it need not."""
-    read = read_results(results, confidence)
+    read = read_results(results, confidence, bins)
     entries = [
         Entry(run, variant, {name: measure(task) for name, task in run.tasks.items()})
         for run, variant in zip(read.runs, names.variants(read.runs), strict=True)
@@ -117,16 +159,20 @@ def build_report(
 
 def conditions(task: Task) -> dict[str, str]:
     """What must be equal for two rows' figures to measure the same thing."""
+    facts = task.facts
     return {
-        "facts": f"{task.record.facts.name} ({task.record.facts.sha256:.{names.HASH_DIGITS}})",
+        "facts": f"{facts.name} ({facts.sha256:.{names.HASH_DIGITS}})" if facts else "",
         "confidence": task.confidence,
-        "bins": str(task.record.bins),
+        "bins": str(task.bins),
         "prompting": names.listed(task.prompting),
     }
 
 
-def _rows(entries: list[Entry], task: str) -> list[Row]:
-    """One model's rows: each distinct unedited result, then the edited ones."""
+def _rows(entries: list[Entry], task: str, word: str) -> list[Row]:
+    """One model's rows: each distinct unedited result, then the edited ones.
+
+    `word` is what to call an unedited model.
+    """
     unedited: list[Row] = []
     edited = []
 
@@ -141,7 +187,7 @@ def _rows(entries: list[Entry], task: str) -> list[Row]:
     for entry in sorted(entries, key=lambda entry: entry.tasks[task].task.edited):
         measures = entry.tasks[task]
         if not measures.task.edited:
-            place(Row(entry.qualified(UNEDITED), entry, measures, measures.after, edited=False))
+            place(Row(entry.qualified(word), entry, measures, measures.after, edited=False))
             continue
         before = None
         if measures.before:
@@ -149,15 +195,15 @@ def _rows(entries: list[Entry], task: str) -> list[Row]:
             before = place(Row(label, entry, measures, measures.before, edited=False))
         edited.append(Row(entry.label, entry, measures, measures.after, True, before))
     if len(unedited) == 1:
-        unedited = [replace(unedited[0], label=UNEDITED)]
+        unedited = [replace(unedited[0], label=word)]
     return unedited + edited
 
 
 def _same_result(row: Row, other: Row) -> bool:
     one, two = row.measures.task, other.measures.task
     return (
-        (one.record.facts.sha256, one.record.bins, one.confidence, one.prompting)
-        == (two.record.facts.sha256, two.record.bins, two.confidence, two.prompting)
+        (one.facts and one.facts.sha256, one.bins, one.confidence, one.prompting)
+        == (two.facts and two.facts.sha256, two.bins, two.confidence, two.prompting)
         and names.loaded_as(row.entry.run) == names.loaded_as(other.entry.run)
         and np.array_equal(row.side.outcomes.index, other.side.outcomes.index)
         and all(

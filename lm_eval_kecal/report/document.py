@@ -19,17 +19,18 @@ class Number:
 
 
 Cell = str | Number
+Cells = dict[str, Cell]
 
 
 @dataclass(frozen=True)
 class Table:
     title: str
     # Rows under their heading, such as a model's name; "" is no heading.
-    groups: dict[str, list[dict[str, Cell]]]
+    groups: dict[str, list[Cells]]
     notes: list[str] = field(default_factory=list)
 
     @property
-    def rows(self) -> list[dict[str, Cell]]:
+    def rows(self) -> list[Cells]:
         return [row for rows in self.groups.values() for row in rows]
 
     @property

@@ -9,16 +9,16 @@ from typing import Any
 
 from lm_eval_kecal.intervals import Estimate
 from lm_eval_kecal.report import names
-from lm_eval_kecal.report.comparison import TaskComparison
-from lm_eval_kecal.report.content import Entry, Report
+from lm_eval_kecal.report.content import Comparison, Entry, Report
 from lm_eval_kecal.report.findings import finding
-from lm_eval_kecal.report.measures import Measures, Side
+from lm_eval_kecal.report.measures import Measures, Side, named
 from lm_eval_kecal.report.text import visible
+from lm_eval_kecal.results import Task
 
 FORMAT_VERSION = 1
 CSV_COLUMNS = (
     *("run", "model", "editor", "task", "facts", "confidence", "bins"),
-    *("metric", "value", "low", "high", "n", "minus_run"),
+    *("metric", "value", "low", "high", "n", "minus_run", "mode", "edits"),
 )
 FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -32,7 +32,7 @@ def as_json(report: Report) -> str:
             {
                 "first": pair.first.name,
                 "second": pair.second.name,
-                "tasks": {name: _comparison(task) for name, task in pair.tasks.items()},
+                "tasks": _compared_tasks(pair),
             }
             for pair in report.comparisons
         ],
@@ -51,21 +51,44 @@ def as_csv(report: Report) -> str:
 
 def _figures(measures: Measures) -> dict[str, dict[str, float]]:
     """Each metric's value and n, with low and high if it has an interval."""
-    figures: dict[str, dict[str, float]] = {}
+    task = measures.task
+    figures: dict[str, dict[str, float]] = {
+        name: {"value": value, "n": len(task.after)}
+        for name, value in task.harness_accuracy.items()
+    }
     for prefix, side in (("", measures.after), ("pre_", measures.before)):
         if side:
-            figures |= {prefix + name: asdict(value) for name, value in side.estimates.items()}
+            figures |= {prefix + named(task, k): asdict(v) for k, v in side.estimates.items()}
             floor = {"value": side.ece_if_calibrated, "n": len(side.outcomes)}
             figures[f"{prefix}ece_if_calibrated"] = floor
     if measures.before:
         # The harness gives editor=none a shift too: 0 by construction, so it gets no interval.
-        shift = measures.task.metrics["mcs_shift"]
+        shift = task.metrics["mcs_shift"]
         figures["mcs_shift"] = {"value": shift, "n": len(measures.before.outcomes)}
     return figures | {f"{name}_shift": asdict(shift) for name, shift in measures.shifts.items()}
 
 
+def _suffixed(task: Task, values: dict[str, Any]) -> dict[str, Any]:
+    return {key + task.suffix: value for key, value in values.items()}
+
+
 def _run(entry: Entry) -> dict[str, Any]:
-    figures = {name: _figures(measures) for name, measures in entry.tasks.items()}
+    parts: dict[str, dict[str, Any]] = {"tasks": {}, "intervals": {}, "bins": {}, "details": {}}
+    for measures in entry.tasks.values():
+        task, figures = measures.task, _figures(measures)
+        own: dict[str, dict[str, Any]] = {
+            "tasks": {metric: figure["value"] for metric, figure in figures.items()},
+            "intervals": {m: [f["low"], f["high"]] for m, f in figures.items() if "low" in f},
+            "bins": {"before": _bins(measures.before), "after": _bins(measures.after)},
+            "details": {
+                "confidence": task.confidence,
+                "finding": finding(measures),
+                "confident_mistakes": [asdict(mistake) for mistake in measures.mistakes],
+            },
+        }
+        parts["details"].setdefault(task.name, _setup(task))
+        for part, values in own.items():
+            parts[part].setdefault(task.name, {}).update(_suffixed(task, values))
     return {
         "name": entry.name,
         "model": entry.run.model,
@@ -73,34 +96,20 @@ def _run(entry: Entry) -> dict[str, Any]:
         "model_options": names.model_options(entry.run),
         "editor": entry.run.editor,
         "file": str(entry.run.path),
-        "tasks": {
-            task: {metric: figure["value"] for metric, figure in own.items()}
-            for task, own in figures.items()
-        },
-        "intervals": {
-            task: {metric: [f["low"], f["high"]] for metric, f in own.items() if "low" in f}
-            for task, own in figures.items()
-        },
-        "bins": {
-            task: {"before": _bins(measures.before), "after": _bins(measures.after)}
-            for task, measures in entry.tasks.items()
-        },
-        "details": {task: _details(measures) for task, measures in entry.tasks.items()},
+        **parts,
     }
 
 
-def _details(measures: Measures) -> dict[str, Any]:
-    task = measures.task
+def _setup(task: Task) -> dict[str, Any]:
     return {
         "query": task.query,
-        "confidence": task.confidence,
         "n": len(task.after),
         "pre_n": len(task.before or ()),
+        "bins": task.bins,
+        "pools": task.members,
         "prompting": task.prompting,
         # pydantic writes a setting that is not finite as null, which JSON can hold.
-        "record": json.loads(task.record.model_dump_json()),
-        "finding": finding(measures),
-        "confident_mistakes": [asdict(mistake) for mistake in measures.mistakes],
+        "record": task.record and json.loads(task.record.model_dump_json()),
     }
 
 
@@ -119,22 +128,28 @@ def _bins(side: Side | None) -> list[dict[str, Any]] | None:
     ]
 
 
-def _comparison(task: TaskComparison) -> dict[str, Any]:
-    return {
-        "n": task.differences["acc"].change.n if task.differences else 0,
-        "notes": task.notes,
-        "metrics": {
-            name: {
+def _compared_tasks(pair: Comparison) -> dict[str, Any]:
+    tasks: dict[str, Any] = {}
+    for key, compared in pair.tasks.items():
+        task = pair.task(key)
+        metrics = {
+            named(task, name): {
                 "first": difference.first,
                 "second": difference.second,
                 "difference": difference.change.value,
                 "interval": _ends(difference.change),
             }
-            for name, difference in task.differences.items()
-        },
-        "gained": [asdict(flip) for flip in task.gained],
-        "lost": [asdict(flip) for flip in task.lost],
-    }
+            for name, difference in compared.differences.items()
+        }
+        own = {
+            "n": compared.n,
+            "notes": compared.notes,
+            "gained": [asdict(flip) for flip in compared.gained],
+            "lost": [asdict(flip) for flip in compared.lost],
+        }
+        tasks.setdefault(task.name, {"metrics": {}}).update(_suffixed(task, own))
+        tasks[task.name]["metrics"] |= _suffixed(task, metrics)
+    return tasks
 
 
 def _ends(estimate: Estimate) -> list[float]:
@@ -144,24 +159,28 @@ def _ends(estimate: Estimate) -> list[float]:
 def _csv_rows(report: Report) -> Iterator[dict[str, Any]]:
     def about(entry: Entry, name: str) -> dict[str, Any]:
         task = entry.run.tasks[name]
+        record = task.record
         return {
             "run": entry.name,
             "model": entry.run.model,
             "editor": entry.run.editor,
-            "task": name,
-            "facts": task.record.facts.name,
+            "task": task.name,
+            "facts": record and record.facts and record.facts.name,
             "confidence": task.confidence,
-            "bins": task.record.bins,
+            "bins": task.bins,
+            "mode": record and record.mode,
+            "edits": record and record.edits,
         }
 
     for entry in report.entries:
         for name, measures in entry.tasks.items():
-            for metric, figure in _figures(measures).items():
+            for metric, figure in _suffixed(measures.task, _figures(measures)).items():
                 yield about(entry, name) | {"metric": metric} | figure
     for pair in report.comparisons:
         for name, task in pair.tasks.items():
             for metric, difference in task.differences.items():
-                versus = {"metric": f"{metric}_difference", "minus_run": pair.first.name}
+                full = named(pair.task(name), metric) + pair.task(name).suffix
+                versus = {"metric": f"{full}_difference", "minus_run": pair.first.name}
                 yield about(pair.second, name) | versus | asdict(difference.change)
 
 

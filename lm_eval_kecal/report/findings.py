@@ -18,10 +18,21 @@ def finding(measures: Measures) -> str | None:
     """None if nothing was edited: a shift of 0 by construction says nothing."""
     if not measures.task.edited:
         return None
+    record = measures.task.record
+    collapse = "The edits collapsed the model. " if record and record.collapsed else ""
+    return collapse + _shift(measures)
+
+
+def _shift(measures: Measures) -> str:
     if measures.before is None or measures.paired_mcs is None:
         mcs = measures.after.estimates["mcs"]
+        lack = (
+            "The facts have no old answers"
+            if measures.task.has_facts
+            else "The unedited model was not scored"
+        )
         return (
-            "The facts have no old answers, so there is no shift to measure. "
+            f"{lack}, so there is no shift to measure. "
             f"The edited model is {LEANINGS[mcs.sign]} (MCS {_with_interval(mcs)})."
         )
     shift, ece = measures.shifts["mcs"], measures.shifts["ece"]

@@ -1,6 +1,7 @@
 """The figures of one task of one run, with their intervals."""
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from lm_eval_kecal.intervals import Estimate, Resampled
 from lm_eval_kecal.results import Outcomes, Task
 
 MISTAKES_SHOWN = 5
+COMPARED = ("acc", "conf", "ece", "ace", "mcs", "abs_mcs")
 
 
 @dataclass(frozen=True)
@@ -26,16 +28,17 @@ class Side:
     outcomes: Outcomes
     estimates: dict[str, Estimate]
     ece_if_calibrated: float
-    # Those that hold a fact.
+    # Those that hold an answer.
     bins: list[Bin]
 
 
 @dataclass(frozen=True)
 class Answer:
+    task: str
     index: int
     prompt: str
-    right_answer: str
-    said: str
+    right_answer: str | None
+    said: str | None
     conf: float
 
 
@@ -44,15 +47,15 @@ class Measures:
     task: Task
     after: Side
     before: Side | None
-    # After less before, over the facts with an old answer. Empty if nothing was edited.
+    # After less before, over the outcomes that have a before. Empty if nothing was edited.
     shifts: dict[str, Estimate]
-    # MCS after editing, over those same facts.
+    # MCS after editing, over those same outcomes.
     paired_mcs: Estimate | None
     mistakes: list[Answer]
 
 
 def measure(task: Task) -> Measures:
-    bins = task.record.bins
+    bins = task.bins
     after = _side(task, task.after, "")
     for name, values in task.others.items():
         estimate = (
@@ -65,52 +68,59 @@ def measure(task: Task) -> Measures:
     shifts, paired_mcs = {}, None
     if task.before and task.edited:
         paired = task.after.shared_with(task.before)
-        changes = differences(task.before, paired, bins)
-        shifts = {name: changes[name] for name in ("ece", "ace", "abs_mcs")}
-        shifts["mcs"] = _at(changes["mcs"], task.metrics["mcs_shift"])
-        paired_mcs = intervals.mcs(paired.confidence, paired.correct).estimate()
+        shifts = differences(task.before, paired, bins, ("ece", "ace", "abs_mcs", "mcs"))
+        shifts["mcs"] = _at(shifts["mcs"], task.metrics["mcs_shift"])
+        paired_mcs = _resampled(paired, "mcs", bins).estimate()
     wrong = np.flatnonzero(task.after.correct == 0)
     surest = wrong[np.argsort(-task.after.confidence[wrong], kind="stable")[:MISTAKES_SHOWN]]
     mistakes = [answer(task, task.after, place) for place in surest]
     return Measures(task, after, before, shifts, paired_mcs, mistakes)
 
 
-def differences(first: Outcomes, second: Outcomes, bins: int) -> dict[str, Estimate]:
-    """Second less first, paired by fact."""
+def differences(
+    first: Outcomes, second: Outcomes, bins: int, metrics: tuple[str, ...] = COMPARED
+) -> dict[str, Estimate]:
+    """Second less first, paired by fact or question."""
     if not np.array_equal(first.index, second.index):
-        raise ValueError("Only outcomes of the same facts can be paired.")
-    old, new = _resampled(first, bins), _resampled(second, bins)
-    return {name: (new[name] - old[name]).estimate() for name in new}
-
-
-def answer(task: Task, outcomes: Outcomes, place: int) -> Answer:
-    index = int(outcomes.index[place])
-    doc = task.docs[index]
-    said = doc.said.removeprefix(" ")
-    return Answer(index, task.asked(index), doc.target, said, float(outcomes.confidence[place]))
-
-
-def _resampled(outcomes: Outcomes, bins: int) -> dict[str, Resampled]:
-    confidence, correct = outcomes.confidence, outcomes.correct
+        raise ValueError("Only outcomes of the same questions can be paired.")
     return {
-        "acc": intervals.mean(correct),
-        "conf": intervals.mean(confidence),
-        "ece": intervals.ece(confidence, correct, bins),
-        "ace": intervals.ace(confidence, correct, bins),
-        "mcs": intervals.mcs(confidence, correct),
-        "abs_mcs": intervals.abs_mcs(confidence, correct),
+        name: (_resampled(second, name, bins) - _resampled(first, name, bins)).estimate()
+        for name in metrics
     }
 
 
+def named(task: Task, metric: str) -> str:
+    """A group's acc in the harness may be a mean over its tasks, so ours has another name."""
+    return "pooled_acc" if task.members and metric == "acc" else metric
+
+
+def answer(task: Task, outcomes: Outcomes, place: int) -> Answer:
+    one, confidence = task.questions[int(outcomes.index[place])], float(outcomes.confidence[place])
+    return Answer(one.task, one.number, one.prompt, one.right_answer, one.said, confidence)
+
+
+# Resampling is most of a report's time, and a task's shifts reuse that of its two sides.
+@lru_cache(maxsize=16)
+def _resampled(outcomes: Outcomes, metric: str, bins: int) -> Resampled:
+    confidence, correct = outcomes.confidence, outcomes.correct
+    if metric in ("acc", "conf"):
+        return intervals.mean(correct if metric == "acc" else confidence)
+    if metric in ("ece", "ace"):
+        return (intervals.ece if metric == "ece" else intervals.ace)(confidence, correct, bins)
+    return (intervals.mcs if metric == "mcs" else intervals.abs_mcs)(confidence, correct)
+
+
 def _side(task: Task, outcomes: Outcomes, prefix: str) -> Side:
-    bins = task.record.bins
+    bins = task.bins
     confidence, correct = outcomes.confidence, outcomes.correct
     estimates = {
         name: _at(
-            intervals.proportion(correct) if name == "acc" else figure.estimate(),
+            intervals.proportion(correct)
+            if name == "acc"
+            else _resampled(outcomes, name, bins).estimate(),
             task.metrics[prefix + name],
         )
-        for name, figure in _resampled(outcomes, bins).items()
+        for name in COMPARED
         if name != "abs_mcs"
     }
     which = calibration.equal_width_bins(confidence, bins)

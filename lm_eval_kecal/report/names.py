@@ -1,22 +1,27 @@
 """What sets a run apart from the others, and the shortest name that says so."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from hashlib import sha256
 from typing import Any
 
 from lm_eval_kecal.errors import InputError
-from lm_eval_kecal.results import Run, Task
+from lm_eval_kecal.results import Record, Run, Task
 
 Options = dict[str, str]
 
 LONGEST_VALUE = 32
 HASH_DIGITS = 8
+MOST_NAMED_TASKS = 3
 # The record says what came of these model arguments.
-RECORDED = {"pretrained", "editor", "hparams", "facts", "train_facts", "mode", "confidence", "bins"}
-# Reports are shared, and these are the hub's access tokens.
-SECRET = {"token", "use_auth_token"}
+RECORDED = {"editor", "hparams", "facts", "train_facts", "mode", "edits", "confidence", "bins"}
+# Reports are shared, so they hold no argument that may be a credential, nor that part of a URL.
+SECRET = re.compile(
+    r"key|secret|passw|auth|header|cookie|credential|(?<!bos_)(?<!eos_)(?<!end_)token$", re.I
+)
+SECRET_IN_URL = re.compile(r"(?<=://)[^/\s]*@|\?\S*=\S*")
 # These change a score only by rounding.
 INCIDENTAL = ("batch_size", "device")
 
@@ -26,6 +31,7 @@ def variants(runs: Sequence[Run]) -> list[str]:
     parts: list[list[str]] = [[] for _ in runs]
     tiers: list[Callable[[Run], Options]] = [
         loaded_as,
+        _joint,
         _choices,
         _contents,
         lambda run: {"time": run.time},
@@ -42,7 +48,7 @@ def variants(runs: Sequence[Run]) -> list[str]:
                 own += [
                     f"{key}={value}"
                     for key, value in options.items()
-                    if any(other.get(key) != value for other, _ in group)
+                    if tier is _joint or any(other.get(key) != value for other, _ in group)
                 ]
     return [", ".join(own) for own in parts]
 
@@ -63,16 +69,30 @@ def model_options(run: Run) -> Options:
     """How the model was loaded."""
     given = run.config.get("model_args")
     if isinstance(given, str):
-        given = dict(pair.partition("=")[::2] for pair in given.split(",") if pair)
+        given = dict(pair.partition("=")[::2] for pair in given.split(",") if "=" in pair)
     options = {
         name: value
-        for key, value in (given.items() if isinstance(given, dict) else ())
-        if (name := key.strip()) not in RECORDED | SECRET | {*INCIDENTAL}
+        for name, value in (_public(given) if isinstance(given, dict) else {}).items()
+        if name not in RECORDED | {*INCIDENTAL}
         and not name.startswith("editor.")
+        and value != run.model
     }
     if dtype := run.config.get("model_dtype"):
         options["dtype"] = str(dtype).removeprefix("torch.")
     return spelled(options)
+
+
+def _public(value: Any) -> Any:
+    if isinstance(value, dict):
+        # A comma inside a value leaves a piece of that value where a name should be.
+        return {
+            name: _public(inner)
+            for key, inner in value.items()
+            if re.fullmatch(r"[\w.-]+", name := key.strip()) and not SECRET.search(name)
+        }
+    if isinstance(value, list):
+        return [*map(_public, value)]
+    return SECRET_IN_URL.sub("", value) if isinstance(value, str) else value
 
 
 def loaded_as(run: Run) -> Options:
@@ -95,41 +115,58 @@ def listed(options: dict[str, Any]) -> str:
     return ", ".join(f"{key}={value}" for key, value in spelled(options).items())
 
 
+def _joint(run: Run) -> Options:
+    """Every name says these, since many edits at once are another experiment than one."""
+    record = run.record
+    if record is None or record.editor == "none" or record.mode == "single":
+        return {}
+    return spelled(
+        {"mode": record.mode, "edits": record.edits, "collapsed": record.collapsed or None}
+    )
+
+
 def _choices(run: Run) -> Options:
     def of_task(task: Task) -> Options:
-        record = task.record
-        return spelled(record.settings) | spelled(
-            {
+        options = {}
+        if record := task.record:
+            options = record.settings | {
                 "mode": record.mode,
-                "confidence": task.confidence,
-                "bins": record.bins,
-                "facts": record.facts.name,
+                "edits": record.edits,
+                "facts": record.facts and record.facts.name,
                 "train_facts": record.train_facts and record.train_facts.name,
-                "n": len(task.after),
-                **task.prompting,
             }
-        )
+        if task.has_facts:
+            options |= {"confidence": task.confidence, "n": len(task.after)}
+        return spelled(options | {"bins": task.bins} | task.prompting)
 
     options = _joined(map(of_task, run.tasks.values()))
+    questions = {i for task in run.tasks.values() if not task.has_facts for i in task.questions}
+    backend = None if run.record else run.config.get("model")
+    options |= spelled({"backend": backend, "questions": len(questions) or None})
     return {key: _shortened(value) for key, value in options.items()}
 
 
 def _contents(run: Run) -> Options:
     """What can differ between runs that were asked for in the same words."""
 
-    def of_task(task: Task) -> Options:
-        record = task.record
+    def of_record(record: Record) -> Options:
         hashes = {
-            "facts_sha": record.facts.sha256,
+            "facts_sha": record.facts and record.facts.sha256,
             "train_facts_sha": record.train_facts and record.train_facts.sha256,
             "trained_sha": (record.trained or {}).get("sha256"),
         }
         short = {key: value[:HASH_DIGITS] for key, value in spelled(hashes).items()}
-        return {"tasks": task.name, "version": record.version} | short
+        return {"version": record.version} | short
 
-    seed = ["fewshot_seed"] * any("num_fewshot" in task.prompting for task in run.tasks.values())
-    incidental = spelled({key: run.config.get(key) for key in (*INCIDENTAL, *seed)})
-    return _joined(map(of_task, run.tasks.values())) | incidental
+    tasks = run.tasks.values()
+    outermost = {task.name for task in tasks} - {name for task in tasks for name in task.members}
+    listing = "+".join(sorted(outermost))
+    seed = ["fewshot_seed"] * any("num_fewshot" in task.prompting for task in tasks)
+    return (
+        {"tasks": _shortened(listing) if len(outermost) > MOST_NAMED_TASKS else listing}
+        | _joined(of_record(task.record) for task in tasks if task.record)
+        | spelled({key: run.config.get(key) for key in (*INCIDENTAL, *seed)})
+    )
 
 
 def _joined(by_task: Iterable[Options]) -> Options:

@@ -5,9 +5,10 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from lm_eval_kecal.report import wording
 from lm_eval_kecal.report.content import Report
 from lm_eval_kecal.report.document import Number, Table
-from lm_eval_kecal.report.sections import TITLE, sections, summary
+from lm_eval_kecal.report.sections import sections
 from lm_eval_kecal.report.text import visible
 
 _MARKDOWN_SYNTAX = re.compile(
@@ -55,8 +56,9 @@ def _render(name: str, report: Report, autoescape: bool, finalize: Any, **more: 
     )
     environment.tests["table"] = lambda block: isinstance(block, Table)
     return environment.get_template(name).render(
-        title=TITLE,
-        summary=summary(report),
+        title=wording.title(report),
+        noun=wording.noun(report),
+        summary=wording.summary(report),
         problems=report.problems,
         sections=sections(report),
         **more,

@@ -9,10 +9,11 @@ from rich.padding import Padding
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from lm_eval_kecal.report import wording
 from lm_eval_kecal.report.content import Report
 from lm_eval_kecal.report.document import Cell, Statements, Table
 from lm_eval_kecal.report.names import listed
-from lm_eval_kecal.report.sections import TITLE, sections, summary
+from lm_eval_kecal.report.sections import sections
 from lm_eval_kecal.report.text import visible
 
 PROSE_WIDTH = 100
@@ -29,8 +30,8 @@ def print_report(report: Report) -> None:
         text = _text(words, style)
         console.print(Padding.indent(text, indent) if indent else text, width=PROSE_WIDTH)
 
-    say(TITLE, "bold")
-    say(summary(report))
+    say(wording.title(report), "bold")
+    say(wording.summary(report))
     for problem in report.problems:
         say(f"Problem: {problem}", "bold red")
     for section in sections(report):
@@ -54,10 +55,10 @@ def print_report(report: Report) -> None:
     say("Runs", "bold underline")
     for position, entry in enumerate(report.entries, 1):
         say(f"{position}. {entry.name}")
-        record = next(iter(entry.run.tasks.values())).record
-        if record.settings:
+        record = entry.run.record
+        if record and record.settings:
             say(listed(record.settings), "dim", indent=3)
-        if record.trained:
+        if record and record.trained:
             say(f"trained: {listed(record.trained)}", "dim", indent=3)
     say("A .html, .md or .json report (-o) adds the most confident wrong answers.", "dim")
 

@@ -13,6 +13,7 @@ METRIC_LABELS = {
     "ace": "ACE",
     "mcs": "MCS",
     "abs_mcs": "|MCS|",
+    "pooled_acc": "pooled acc",
 }
 
 

@@ -28,7 +28,7 @@ class Picture:
 def save_figure(report: Report, name: str, path: Path) -> None:
     with style.context(["default", STYLE]):
         figure = (
-            shift.draw(report.tasks)
+            shift.draw(report.featured)
             if name == "shift"
             else reliability.draw(reliability.cards(report))
         )
@@ -40,8 +40,8 @@ def page_figures(report: Report) -> dict[str, list[Picture]]:
     with style.context(["default", STYLE]):
         return {
             "shift": [
-                _picture(shift.draw([task], report.tasks), f"mcs_shift by editor. {task.title}")
-                for task in report.tasks
+                _picture(shift.draw([task], report.featured), f"mcs_shift by editor. {task.title}")
+                for task in report.featured
                 if shift.shifted(task)
             ],
             "reliability": [

@@ -65,7 +65,7 @@ class _Heading:
 def cards(report: Report, editors_across: int = EDITORS_ACROSS) -> list[Card]:
     found = []
     for model in dict.fromkeys(entry.run.model for entry in report.entries):
-        by_task = [_cards(task.by_model.get(model, []), editors_across) for task in report.tasks]
+        by_task = [_cards(task.by_model.get(model, []), editors_across) for task in report.featured]
         # In turns, so that an editor's tasks stand together.
         found += [card for turn in zip_longest(*by_task) for card in turn if card]
     return found
@@ -113,13 +113,14 @@ def _draw_panels(
         start = left + LEFT + place * (PANEL_WIDTH + PANEL_GAP)
         axes = canvas.axes(start, top, PANEL_WIDTH, PANEL_HEIGHT)
         _diagram(axes, side, colour)
-        _histogram(axes, side, colour, most, row.measures.task.record.bins)
+        _histogram(axes, side, colour, most, row.measures.task.bins)
         axes.tick_params(labelleft=place == 0)
         below = canvas.lines(start, top - LINE * (len(name) + 1), name, color=colour, weight="bold")
         ece, floor = number(side.estimates["ece"].value), number(side.ece_if_calibrated)
         canvas.lines(start, below, [f"ECE {ece}, if calibrated {floor}"], size=6)
         canvas.text(start + PANEL_WIDTH / 2, top + PANEL_HEIGHT + 0.21, "confidence", ha="center")
-    for words, height in (("accuracy", 0.5), ("facts", (FLOOR + CEILING) / 2)):
+    counted = "facts" if card.rows[0].measures.task.has_facts else "count"
+    for words, height in (("accuracy", 0.5), (counted, (FLOOR + CEILING) / 2)):
         middle = top + PANEL_HEIGHT * (1 - height / CEILING)
         canvas.text(left + 0.11, middle, words, rotation=90, rotation_mode="anchor", ha="center")
 

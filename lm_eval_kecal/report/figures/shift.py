@@ -24,7 +24,7 @@ def draw(tasks: list[TaskRows], scale: list[TaskRows] | None = None) -> Figure:
     tasks = [task for task in tasks if shifted(task)]
     if not tasks:
         canvas = Canvas(COLUMN, 0.4)
-        canvas.text(MARGIN, 0.2, "No shift: no run has both edits and old answers.")
+        canvas.text(MARGIN, 0.2, "No shift: no run has figures both before and after edits.")
         return canvas.figure
     shifts = [row.measures.shifts["mcs"] for task in scale or tasks for row in shifted(task)]
     reach = 1.08 * max(max(-shift.low, shift.high) for shift in shifts)
@@ -47,7 +47,7 @@ def _varying(task: TaskRows) -> list[str]:
 
 
 def _heading(task: TaskRows) -> tuple[list[str], list[str]]:
-    subtitle = task.name
+    subtitle = task.task.name
     if "confidence" not in _varying(task):
         subtitle += f", confidence={shifted(task)[0].measures.task.confidence}"
     return wrapped(task.prompts, TEXT_WIDTH, bold=True), wrapped(subtitle, TEXT_WIDTH)

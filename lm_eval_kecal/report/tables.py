@@ -1,0 +1,96 @@
+"""The tables of figures: one for each fact task, and one for all multiple-choice tasks."""
+
+from collections.abc import Callable
+
+from lm_eval_kecal.report.content import Report, Row, TaskRows, conditions
+from lm_eval_kecal.report.document import Cells, Number, Statements, Table
+from lm_eval_kecal.report.measures import Answer
+from lm_eval_kecal.report.text import counted, label, number
+from lm_eval_kecal.results import Task
+
+
+def tables(report: Report, cells: Callable[[Row], Cells | None]) -> list[Table | Statements]:
+    by_title: dict[str, list[TaskRows]] = {}
+    for task in report.tasks:
+        by_title.setdefault(task.title if task.task.has_facts else task.prompts, []).append(task)
+    column = "editor" if report.has_editor else "run"
+    made = (_table(title, tasks, cells, column) for title, tasks in by_title.items())
+    return [table for table in made if table.rows]
+
+
+def _table(
+    title: str, tasks: list[TaskRows], cells: Callable[[Row], Cells | None], column: str
+) -> Table:
+    """A condition stands under the table if all rows share it, and is a column if not."""
+    kept = [(row, own) for task in tasks for row in task.rows if (own := cells(row))]
+    each = [conditions(row.measures.task) | {"n": str(own["n"])} for row, own in kept]
+    shared = in_common(each)
+    groups: dict[str, list[Cells]] = {}
+    for (row, own), held in zip(kept, each, strict=True):
+        task = row.measures.task
+        name = "" if task.has_facts else task.name
+        name += f" ({counted(len(task.members), 'task')})" if task.members else ""
+        apart = {key: value for key, value in held.items() if key not in shared}
+        figures = {key: cell for key, cell in own.items() if key != "n"}
+        line: Cells = {"task": name, column: row.label, **apart, **figures}
+        groups.setdefault(row.entry.run.model, []).append(line)
+    return Table(title, groups, [note] if (note := stated(shared)) else [])
+
+
+def in_common(each: list[dict[str, str]]) -> dict[str, str]:
+    first = each[0] if each else {}
+    return {key: value for key, value in first.items() if all(o[key] == value for o in each)}
+
+
+def stated(shared: dict[str, str]) -> str:
+    return "; ".join(f"{key}: {value}" for key, value in shared.items() if value)
+
+
+def identified(task: Task, answer: Answer) -> Cells:
+    return {
+        "task": answer.task if task.members else "",
+        "fact" if task.has_facts else "doc_id": Number(str(answer.index)),
+        "prompt": answer.prompt,
+    }
+
+
+def calibration_cells(row: Row) -> Cells:
+    estimates, task = row.side.estimates, row.measures.task
+    acc, pooled = Number.of(estimates["acc"]), Number("")
+    if task.members:
+        own = task.harness_accuracy.get("acc" if row.side is row.measures.after else "pre_acc")
+        acc, pooled = Number("" if own is None else number(own)), acc
+    return {
+        "n": f"{len(row.side.outcomes):,}",
+        f"acc{task.suffix}": acc,
+        label("pooled_acc"): pooled,
+        "ECE": Number.of(estimates["ece"]),
+        "if calibrated": Number(number(row.side.ece_if_calibrated)),
+        "ACE": Number.of(estimates["ace"]),
+    }
+
+
+def shift_cells(row: Row) -> Cells:
+    shift = row.measures.shifts.get("mcs") if row.edited else None
+    n = len(row.side.outcomes)
+    return {
+        "n": f"{n:,}" + (f" (shift: {shift.n:,})" if shift and shift.n != n else ""),
+        "conf": Number.of(row.side.estimates["conf"]),
+        "MCS": Number.of(row.side.estimates["mcs"], signed=True),
+        "mcs_shift": Number.of(shift, signed=True),
+    }
+
+
+def change_cells(row: Row) -> Cells | None:
+    if not (row.edited and (shifts := row.measures.shifts)):
+        return None
+    changes = {label(m): Number.of(shifts[m], signed=True) for m in ("ece", "ace", "abs_mcs")}
+    return {"n": f"{shifts['mcs'].n:,}", **changes}
+
+
+def edit_cells(row: Row) -> Cells | None:
+    estimates = {name: row.side.estimates.get(name) for name in ("token_acc", "collapsed")}
+    if not any(estimates.values()):
+        return None
+    figures = {name: Number.of(estimate) for name, estimate in estimates.items()}
+    return {"n": f"{len(row.side.outcomes):,}", **figures}

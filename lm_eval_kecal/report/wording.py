@@ -1,0 +1,62 @@
+"""The words that depend on what a report holds: facts or benchmarks, with edits or without."""
+
+from lm_eval_kecal.report.content import MOST_FEATURED, Report
+from lm_eval_kecal.report.text import counted
+from lm_eval_kecal.results import TOP_CHOICE
+
+DEFINITIONS = {
+    "answer": "the probability of the model's whole greedy answer",
+    "token_mean": "the geometric mean of the token probabilities of the model's greedy answer",
+    "first_token": "the probability of the model's first token, which alone is judged",
+    TOP_CHOICE[""]: "the top choice's softmax share among the choices' loglikelihoods",
+    TOP_CHOICE["_norm"]: "that share once each loglikelihood is divided by its choice's length",
+}
+
+
+def title(report: Report) -> str:
+    return "Calibration before and after editing" if report.has_editor else "Calibration"
+
+
+def noun(report: Report) -> str:
+    return "fact" if all(rows.task.has_facts for rows in report.tasks) else "question"
+
+
+def summary(report: Report) -> str:
+    used = {task.confidence for entry in report.entries for task in entry.run.tasks.values()}
+    sentences = [
+        f"{counted(len(report.entries), 'run')}. Brackets hold 95% intervals over {noun(report)}s.",
+        *(
+            f"Confidence '{name}' is {words}."
+            for name, words in DEFINITIONS.items()
+            if name in used
+        ),
+    ]
+    if len(report.featured) < len(report.tasks):
+        sentences.append(
+            "The tables hold every task. Figures and lists hold groups, and tasks outside any "
+            f"group, up to {MOST_FEATURED}."
+        )
+    return " ".join(sentences)
+
+
+def about_facts(report: Report, words: str) -> str:
+    """A sentence that is true of fact tasks only."""
+    kinds = {rows.task.has_facts for rows in report.tasks}
+    if True not in kinds:
+        return ""
+    return f"On fact tasks, {words} " if False in kinds else f"{words[0].upper()}{words[1:]} "
+
+
+def calibration_lead(report: Report) -> str:
+    scoring = "edited models are scored on the new answers, unedited ones on the old."
+    chance = (
+        "Chance alone raises ECE: 'if calibrated' is what a perfectly calibrated model would get "
+        "on average with the same confidences."
+    )
+    groups = (
+        " A group pools its tasks' questions. Its acc alone is the harness's own, which may be a "
+        "mean over its tasks."
+    )
+    return (
+        about_facts(report, scoring) + chance + groups * any(t.task.members for t in report.tasks)
+    )

@@ -1,0 +1,46 @@
+"""Holds the figures from a task's samples against those of the results file."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from lm_eval_kecal.errors import InputError
+from lm_eval_kecal.results.runs import Task
+from lm_eval_kecal.results.stored import RESTORE, ResultsFile
+
+# Sums taken in another order differ in their last digits.
+TOLERANCE = 1e-9
+
+
+def is_figure(value: Any) -> bool:
+    return isinstance(value, int | float) and -2 <= value <= 2
+
+
+def agrees(recorded: Any, computed: float) -> bool:
+    return is_figure(recorded) and math.isclose(recorded, computed, abs_tol=TOLERANCE)
+
+
+def confirmed(
+    task: Task, file: ResultsFile, name: str, binding: Callable[[str], bool] = lambda _: True
+) -> Task:
+    """With the harness's own values of the `binding` metrics, which the samples must give."""
+    metrics = task.computed().metrics
+    recorded = file.figures(name, task.filter, task.suffix)
+    samples, results = file.samples_path(name), file.path.name
+    for metric in filter(binding, ("pre_acc", "token_acc", "collapsed")):
+        if metric in recorded and metric not in metrics:
+            raise InputError(
+                f"{samples} lacks the {metric}{task.suffix} that {results} has. {RESTORE}"
+            )
+    for metric in filter(binding, metrics):
+        value, full = recorded.get(metric), metric + task.suffix
+        if value is None or not is_figure(value):
+            raise InputError(f"{full} of {name} in {file.path} is {value!r}. {RESTORE}")
+        if not agrees(value, metrics[metric]):
+            raise InputError(
+                f"{samples} gives {full} {metrics[metric]:.10g}, but {results} has {value:.10g}, "
+                f"so one was changed or they are from different runs. {RESTORE}"
+            )
+        metrics[metric] = float(value)
+    return replace(task, metrics=metrics)

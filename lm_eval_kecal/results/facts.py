@@ -1,0 +1,105 @@
+"""Reads a fact task."""
+
+from dataclasses import replace
+
+import numpy as np
+from pydantic import BaseModel, Field
+
+from lm_eval_kecal import choices
+from lm_eval_kecal.errors import InputError
+from lm_eval_kecal.results.confirming import confirmed
+from lm_eval_kecal.results.runs import Outcomes, Question, Task
+from lm_eval_kecal.results.stored import RESTORE, Hit, Record, ResultsFile, Share
+
+
+class Doc(BaseModel):
+    index: int = Field(ge=0, lt=2**31)
+    prompt: str
+    paraphrase: str | None
+    target: str
+    said: str
+    outcomes: dict[str, tuple[Share, bool]] = {}
+    pre_outcomes: dict[str, tuple[Share, bool]] = {}
+
+
+class Sample(BaseModel):
+    doc: Doc
+    acc: Hit
+    conf: Share
+    token_acc: Share | None = None
+    collapsed: Hit | None = None
+    pre_acc: Hit | None = None
+    pre_conf: Share | None = None
+
+
+def is_fact_task(file: ResultsFile, name: str) -> bool:
+    """edited-hf leaves its record on every task that it runs."""
+    config = file.content.configs[name]
+    metadata = config.metadata or {}
+    return (
+        "kecal" in metadata
+        and choices.RECORD not in metadata
+        and config.output_type != "multiple_choice"
+        and "conf,none" in file.row(name)
+    )
+
+
+def read_fact_task(file: ResultsFile, name: str, confidence: str | None) -> Task:
+    config, record = file.content.configs[name], file.record(name, "kecal", Record)
+    if record is None or record.facts is None:
+        raise InputError(f"The record of {name} in {file.path} names no facts. {RESTORE}")
+    samples = sorted(file.samples(name, Sample), key=lambda sample: sample.doc.index)
+    docs = {sample.doc.index: sample.doc for sample in samples}
+    if not 0 < len(docs) == len(samples) == file.count(name):
+        raise file.cut_off(name, f"{len(samples)} samples of {len(docs)} facts")
+    before = [
+        (s.doc.index, s.pre_conf, s.pre_acc)
+        for s in samples
+        if s.pre_conf is not None and s.pre_acc is not None
+    ]
+    others = {
+        metric: [value for s in samples if (value := getattr(s, metric)) is not None]
+        for metric in ("token_acc", "collapsed")
+    }
+    query = str(config.doc_to_text)
+    task = Task(
+        name=name,
+        query=query,
+        record=record,
+        prompting=file.prompting(name, description=config.description),
+        questions={index: _question(name, doc, query) for index, doc in docs.items()},
+        confidence=record.confidence,
+        bins=record.bins,
+        after=Outcomes.of((s.doc.index, s.conf, s.acc) for s in samples),
+        before=Outcomes.of(before) if before else None,
+        others={metric: np.array(values) for metric, values in others.items() if values},
+    )
+    return _redefined(confirmed(task, file, name), docs, confidence or task.confidence, file)
+
+
+def _question(task: str, doc: Doc, query: str) -> Question:
+    asked = (doc.paraphrase or "") if query == "paraphrase" else doc.prompt
+    return Question(task, doc.index, asked, doc.target, doc.said.removeprefix(" "))
+
+
+def _redefined(task: Task, docs: dict[int, Doc], confidence: str, file: ResultsFile) -> Task:
+    if confidence == task.confidence:
+        return task
+
+    def redefine(outcomes: Outcomes, field: str) -> Outcomes:
+        stored = {index: getattr(docs[index], field) for index in outcomes.index.tolist()}
+        if not all(confidence in by_definition for by_definition in stored.values()):
+            raise InputError(
+                f"The samples of {file.path} were scored with confidence={task.confidence} and "
+                f"do not hold {confidence}. Leave out --confidence, or run lm_eval again with "
+                f"confidence={confidence}."
+            )
+        return Outcomes.of([(index, *held[confidence]) for index, held in stored.items()])
+
+    task = replace(
+        task,
+        confidence=confidence,
+        after=redefine(task.after, "outcomes"),
+        before=redefine(task.before, "pre_outcomes") if task.before else None,
+    )
+    return task.computed()
