@@ -160,12 +160,12 @@ def test_the_page_works_in_a_narrow_browser(odd_study, tmp_path):
     assert any(cell.startswith(f"{SHOWN}wrong") for cell in seen["cells"])
 
 
-@pytest.mark.parametrize("runs", [1, 9])
-def test_no_words_in_a_figure_overlap_or_leave_it(tmp_path, runs):
+@pytest.mark.parametrize(("runs", "facts"), [(1, 12_000), (9, 300)])
+def test_no_words_in_a_figure_overlap_or_leave_it(tmp_path, runs, facts):
     for number in range(runs):
         name = "a/$long$/" + "folder-name/" * 6 * (number % 2)
         options = {"model": name, "settings": {"layer": number}, "tasks": {TASK: "paraphrase"}}
-        store(tmp_path / str(number), drawn(300, number), drawn(300, 99), **options)
+        store(tmp_path / str(number), drawn(facts, number), drawn(facts, 99), **options)
     report = build_report([tmp_path])
     with style.context(STYLE):
         for figure in (reliability.draw(reliability.cards(report)), shift.draw(report.tasks)):

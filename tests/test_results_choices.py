@@ -55,6 +55,16 @@ def test_afterwards_equals_live(tmp_path, changes, options):
         assert_same(run["tasks"]["capitals"], recorded(live))
 
 
+def test_the_order_of_keys_and_lines_changes_nothing(tmp_path):
+    def turned(line):
+        return line | {"arguments": dict(reversed(line["arguments"].items()))}
+
+    logged(tmp_path, [task()])
+    before = reported(tmp_path)
+    rewrite(tmp_path, "capitals", lambda lines: map(turned, reversed(lines)))
+    assert reported(tmp_path) == before
+
+
 def test_each_filter_has_its_own_figures(tmp_path):
     def negated(responses, _):
         return [(-own[0][0], False) for own in responses]

@@ -45,9 +45,10 @@ class Sample:
     @classmethod
     def of(cls, line: Line) -> "Sample":
         try:
-            pairs = [(request["arg_0"], request["arg_1"]) for request in line.arguments.values()]
+            requests = [line.arguments[f"gen_args_{n}"] for n in range(len(line.arguments))]
+            pairs = [(request["arg_0"], request["arg_1"]) for request in requests]
             scores = [float(score) for score, _ in line.filtered_resps]
-        except (AttributeError, KeyError, TypeError, ValueError):
+        except (KeyError, TypeError, ValueError):
             pairs, scores = [], []
         # With mutual information, each choice is also scored without its context.
         count = len(pairs) // (1 if line.metric("acc_mutual_info") is None else 2)

@@ -153,7 +153,7 @@ class _Reader:
             if isinstance(share, float) and math.isnan(share):
                 raise LeftOutError(choices.NOT_FINITE)
             if correct not in (0, 1) and not self.live:
-                raise LeftOutError(choices.OWN_SCORING)
+                raise LeftOutError("a sample's accuracy is neither 0 nor 1")
             if correct not in (0, 1) or not isinstance(share, int | float) or not 0 <= share <= 1:
                 raise InputError(
                     f"doc_id {sample.line.doc_id} in {self.file.samples_path(self.name)} has "

@@ -143,9 +143,11 @@ def _histogram(axes: Axes, side: Side, colour: str, most: int, bins: int) -> Non
     # Side by side, longer counts would run into each other.
     rotation = 0 if most < 100 and bins <= 10 else 90
     fullest = max(side.bins, key=lambda bin: bin.acc.n)
+    # Four upright digits need part of the bars' room.
+    tallest = (TALLEST - FLOOR) * (1 if most < 1000 else 0.6)
     bars = []
     for bin in side.bins:
-        top = FLOOR + (TALLEST - FLOOR) * bin.acc.n / most
+        top = FLOOR + tallest * bin.acc.n / most
         low, high = bin.low + 0.06 / bins, bin.high - 0.06 / bins
         bars.append([(low, FLOOR), (low, top), (high, top), (high, FLOOR)])
         if bins <= MOST_LABELLED_BINS or bin is fullest:
