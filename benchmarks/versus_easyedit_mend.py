@@ -114,9 +114,9 @@ def compare(args, folder):
         return peer, run_ours(decoder, editor, fact_set, facts)
 
     peer, ours = both_tools(random.Random(0).sample(fact_set.facts, args.facts))
+    slow, fast = (run["seconds"] / args.facts for run in (peer, ours))
     print(
-        f"Editing plus scoring, {args.facts} facts: EasyEdit {peer['seconds'] / args.facts:.3f} s a "
-        f"fact, ours {ours['seconds'] / args.facts:.3f}: {peer['seconds'] / ours['seconds']:.1f}x"
+        f"Editing plus scoring, s a fact: EasyEdit {slow:.3f}, ours {fast:.3f}, {slow / fast:.1f}x"
     )
     # Our gradient is that of the answer's whole loss, and EasyEdit's that of its mean.
     short = [f for f in fact_set.facts if len(Text.of(decoder, f.prompt, f.target_new).answer) == 1]

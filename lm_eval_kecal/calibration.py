@@ -14,6 +14,8 @@ Integers = NDArray[np.intp]
 Metric = Callable[[ArrayLike, ArrayLike, int], float]
 
 MAX_BINS = 1_000_000
+# So many samples stay in the processor's cache from one step to the next.
+BLOCK = 32_768
 
 
 class Tally(NamedTuple):
@@ -35,7 +37,7 @@ class Tally(NamedTuple):
         return self.counts * self.levels - self.hits
 
     def ece(self, bins: int) -> float:
-        return _sum_of_bins_gaps(self.levels, self.gaps, bins) / float(self.counts.sum())
+        return float(np.abs(_gaps_by_bin(self.levels, self.gaps, bins)).sum() / self.counts.sum())
 
     def ace(self, bins: int) -> float:
         ranks, gaps = (np.concatenate([[0], np.cumsum(x)]) for x in (self.counts, self.gaps))
@@ -50,8 +52,12 @@ class Tally(NamedTuple):
 
 def ece(confidence: ArrayLike, correct: ArrayLike, bins: int = 10) -> float:
     """Expected calibration error over equal-width bins (low, high]; 0 is in the first."""
-    confidence, correct = _checked(confidence, correct, bins)
-    return _sum_of_bins_gaps(confidence, confidence - correct, bins) / len(confidence)
+    confidence, correct = _paired(confidence, correct, bins)
+    gaps = np.zeros(bins)
+    for start in range(0, len(confidence), BLOCK):
+        levels, hits = _in_range(confidence, correct, start, start + BLOCK)
+        gaps += _gaps_by_bin(levels, levels - hits, bins)
+    return float(np.abs(gaps).sum() / len(confidence))
 
 
 def ace(confidence: ArrayLike, correct: ArrayLike, bins: int = 10) -> float:
@@ -88,8 +94,10 @@ def ece_if_calibrated(confidence: ArrayLike, bins: int = 10) -> float:
 
 def equal_width_bins(confidence: Floats, bins: int) -> Integers:
     """The number of each confidence's bin."""
-    # k / bins is the float that a user types for an edge, which linspace's is not always.
-    return np.searchsorted(np.arange(1, bins) / bins, confidence, side="left")
+    which = (confidence * bins).astype(np.intp)
+    # An edge belongs to the bin below. k / bins is the float that a user types for it.
+    which -= confidence <= which / bins
+    return np.maximum(which, 0, out=which)
 
 
 def equal_count_sizes(count: int, bins: int) -> Integers:
@@ -103,8 +111,8 @@ def check_bins(bins: object) -> None:
         raise InputError(f"bins must be a whole number from 1 to {MAX_BINS:,}, not {bins!r}.")
 
 
-def _sum_of_bins_gaps(confidence: Floats, gaps: Floats, bins: int) -> float:
-    return float(np.abs(np.bincount(equal_width_bins(confidence, bins), gaps)).sum())
+def _gaps_by_bin(confidence: Floats, gaps: Floats, bins: int) -> NDArray[Any]:
+    return np.bincount(equal_width_bins(confidence, bins), gaps, minlength=bins)
 
 
 def _hit_distribution(chances: Floats) -> Floats:
@@ -116,19 +124,34 @@ def _hit_distribution(chances: Floats) -> Floats:
 
 
 def _checked(confidence: ArrayLike, correct: ArrayLike, bins: int) -> tuple[Floats, Floats]:
+    return _in_range(*_paired(confidence, correct, bins), 0, None)
+
+
+def _paired(
+    confidence: ArrayLike, correct: ArrayLike, bins: int
+) -> tuple[NDArray[Any], NDArray[Any]]:
     check_bins(bins)
-    confidence = np.asarray(confidence, dtype=np.float64)
-    correct = np.asarray(correct, dtype=np.float64)
+    confidence, correct = np.asarray(confidence), np.asarray(correct)
     if confidence.ndim != 1 or confidence.shape != correct.shape or not confidence.size:
         raise InputError(
             "confidence and correct must be flat, non-empty and of one length; "
             f"their shapes are {confidence.shape} and {correct.shape}."
         )
+    return confidence, correct
+
+
+def _in_range(
+    all_confidence: NDArray[Any], all_correct: NDArray[Any], start: int, end: int | None
+) -> tuple[Floats, Floats]:
+    confidence = all_confidence[start:end].astype(np.float64, copy=False)
+    correct = all_correct[start:end].astype(np.float64, copy=False)
     for name, values, valid, rule in (
         ("confidence", confidence, (confidence >= 0) & (confidence <= 1), "from 0 to 1"),
         ("correct", correct, (correct == 0) | (correct == 1), "0 or 1"),
     ):
         if not valid.all():
             first = int(valid.argmin())
-            raise InputError(f"{name}[{first}] is {values[first]}; every value must be {rule}.")
+            raise InputError(
+                f"{name}[{start + first}] is {values[first]}; every value must be {rule}."
+            )
     return confidence, correct

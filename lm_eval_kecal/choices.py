@@ -13,6 +13,8 @@ RECORD, FORMAT_VERSION = "kecal_choices", 1
 NOT_CHOICES = "it is not a multiple-choice task"
 OWN_SCORING = "it scores its choices with code of its own, so its acc need not be the top choice's"
 SEVERAL_RIGHT = "it allows several right answers, which would split the model's confidence"
+UNLABELLED = "none of its questions names one of its choices as right"
+PREDICTIONS_ONLY = "--predict_only scores nothing"
 NOT_FINITE = "a question has no finite score for its top choice"
 
 

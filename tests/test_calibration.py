@@ -11,7 +11,7 @@ from torchmetrics.functional.classification import binary_calibration_error
 
 from lm_eval_kecal import ace, ece, mcs
 from lm_eval_kecal.bootstrap import bootstrap_stderr
-from lm_eval_kecal.calibration import ece_if_calibrated
+from lm_eval_kecal.calibration import ece_if_calibrated, equal_width_bins
 from lm_eval_kecal.errors import InputError
 
 confidences = st.floats(0, 1) | st.sampled_from([k / 10 for k in range(11)])
@@ -128,3 +128,20 @@ def test_the_bootstrap_agrees_with_resampling_every_sample(metric, size, always_
     draws = np.random.default_rng(5).integers(size, size=(600, size))
     spread = np.std([metric(confidence[draw], correct[draw]) for draw in draws])
     assert bootstrap_stderr(metric, confidence, correct) == pytest.approx(spread, rel=0.12)
+
+
+@given(st.integers(1, 3000))
+def test_a_confidence_at_or_next_to_an_edge_is_in_the_bin_that_a_search_finds(bins):
+    edges = np.arange(bins + 1) / bins
+    near = np.concatenate([edges, np.nextafter(edges, 0), np.nextafter(edges, 1)])
+    assert np.array_equal(equal_width_bins(near, bins), np.searchsorted(edges[1:-1], near))
+
+
+def test_ece_over_several_blocks_counts_and_checks_every_sample():
+    confidence, correct = drawn(100_000)
+    which = np.ceil(confidence * 10)
+    gaps = [abs((confidence - correct)[which == number].sum()) for number in range(1, 11)]
+    assert ece(confidence, correct) == pytest.approx(sum(gaps) / 100_000, abs=1e-12)
+    confidence[70_000] = 2
+    with pytest.raises(ValueError, match=r"confidence\[70000\]"):
+        ece(confidence, correct)

@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 import pytest
-import stock_tasks
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -185,6 +184,32 @@ def test_a_group_of_tasks_with_other_bins_gets_no_ece(run, caplog):
     parts = (task(task=f"t{n}", metric_list=[{"metric": "ece", "bins": n}]) for n in (3, 4))
     assert not figures(run(group("g", *parts, also=["ece"]), metadata=None)["results"]["g"])
     assert "over the same bins" in caplog.text
+
+
+def test_the_flag_changes_no_groups_accuracy(run):
+    def accuracy(metadata):
+        only_norm = task(QUESTIONS[8:], task="b", metric_list=listing("acc_norm"))
+        return run(group("g", task(QUESTIONS[:8]), only_norm), metadata=metadata)["results"]["g"]
+
+    assert accuracy(None).items() < accuracy(FLAG).items()
+
+
+@pytest.mark.parametrize("hidden", [-1, "no such choice"])
+def test_hidden_answers_give_no_calibration(run, caplog, hidden):
+    results = run(task([row | {"label": hidden} for row in QUESTIONS]))
+    assert not figures(results["results"]["capitals"]) and caplog.text.count("No calibration") == 1
+    record = results["configs"]["capitals"]["metadata"]["kecal_choices"]
+    assert record["left_out"] == choices.UNLABELLED
+
+
+def test_predict_only_reports_nothing(task_manager):
+    options = {"task_manager": task_manager, "metadata": FLAG, "predict_only": True}
+    assert not figures(simple_evaluate(Seeded(), tasks=[task()], **options)["results"]["capitals"])
+
+
+def test_a_tasks_own_use_of_the_word_is_not_the_flag(run):
+    own = task(metadata={"calibration": "temperature", "bins": "wide"})
+    assert not figures(run(own, metadata=None)["results"]["capitals"])
 
 
 def test_a_flag_that_is_no_truth_value_is_refused(run):

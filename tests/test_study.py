@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import stock_tasks
 import tiny
 import yaml
 from hypothesis import given
@@ -57,7 +58,27 @@ def results(folder):
 
 
 def test_every_shipped_study_is_tested():
-    assert {path.name for path in CONFIGS.glob("study_*")} == set(SHAPES)
+    assert {path.name for path in CONFIGS.glob("study_*")} == {*SHAPES, "study_drift.yaml"}
+
+
+def test_the_shipped_drift_study_runs_on_a_stock_task_and_scores_it_unedited_once(
+    kecal, study_file, tmp_path, monkeypatch
+):
+    drift = yaml.safe_load((CONFIGS / "study_drift.yaml").read_text())
+    assert len(read_study(CONFIGS / "study_drift.yaml").cells()) == 9
+    (tmp_path / "rows.json").write_text(json.dumps(stock_tasks.QUESTIONS))
+    task = stock_tasks.task(task="arc_easy", custom_dataset=None, dataset_path="json")
+    task["dataset_kwargs"] = {"data_files": {"test": str(tmp_path / "rows.json")}}
+    (tmp_path / "tasks").mkdir()
+    (tmp_path / "tasks/arc.yaml").write_text(yaml.safe_dump(task))
+    editors = [drift["editors"][0] | ROME | {"sweep": {"edits": [1, 2]}}]
+    path = study_file(tasks=drift["tasks"], editors=editors, include_path=str(tmp_path / "tasks"))
+    passes = calls(monkeypatch, experiment, "loglikelihoods")
+    for _ in range(2):
+        assert kecal("study", path, "-o", tmp_path / "out")[0] == 0
+    assert [label.split()[2] for *_, label in passes] == ["edited", "unedited", "edited"]
+    runs = json.loads((tmp_path / "out/report.json").read_text())["runs"]
+    assert len({run["tasks"]["arc_easy"]["mcs_shift"] for run in runs}) == 2
 
 
 @pytest.mark.parametrize("name", SHAPES)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lm_eval_kecal import calibration
+from lm_eval_kecal import calibration, choices
 from lm_eval_kecal.bootstrap import bootstrap_stderr
 
 Pairs = Sequence[tuple[float, float]]
@@ -39,6 +39,7 @@ ece = Calibration(calibration.ece)
 ace = Calibration(calibration.ace)
 mcs = Calibration(calibration.mcs)
 AGGREGATIONS = {"ece": ece, "ace": ace, "mcs": mcs}
+ACCURACIES = {f"{when}{name}" for name in choices.CORRECTNESS.values() for when in ("", "pre_")}
 # MCS is best at 0, so it has no direction.
 HIGHER_IS_BETTER = {"acc": True, "token_acc": True, "ece": False, "ace": False, "collapsed": False}
 

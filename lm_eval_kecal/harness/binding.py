@@ -16,7 +16,12 @@ from lm_eval.utils import simple_parse_args_string
 from lm_eval_kecal import choices
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.harness.aggregation import Calibration
-from lm_eval_kecal.harness.choice_tasks import calibrated, overridden
+from lm_eval_kecal.harness.choice_tasks import (
+    ChoiceCalibration,
+    calibration_of,
+    overridden,
+    reason_left_out,
+)
 from lm_eval_kecal.harness.task import FactTask
 
 logger = logging.getLogger(__name__)
@@ -49,10 +54,10 @@ def read_facts_early(arguments: MutableMapping[str, Any]) -> None:
 @contextmanager
 def bound(
     arguments: MutableMapping[str, Any], unnest: Callable[[Any], Any], metadata: Mapping[str, Any]
-) -> Iterator[frozenset[str]]:
+) -> Iterator[dict[str, ChoiceCalibration]]:
     """`arguments` are those of lm-eval's `evaluate`; `unnest` reads its nested form of tasks.
 
-    Gives the names of the multiple-choice tasks that get all our metrics.
+    Gives the calibration of each multiple-choice task that gets any of our metrics.
     """
     loaded = arguments["task_dict"]
     tasks = loaded["tasks"] if "tasks" in loaded else unnest(loaded)[1]
@@ -73,11 +78,17 @@ def bound(
             f"{', '.join(fact_tasks)} needs --model edited-hf. "
             "For the unedited model, add --model_args editor=none."
         )
+    if not isinstance(flag := metadata.get("calibration", False), bool):
+        raise InputError(
+            f"""calibration is {flag!r}. Write --metadata '{{"calibration": true}}'."""
+        )
     with ExitStack() as undo:
-        whole = frozenset(n for n in others if _prepare(n, others[n], lm, metadata, undo))
+        prepared = {name: _prepare(name, task, lm, metadata, undo) for name, task in others.items()}
+        calibrations = {name: own for name, own in prepared.items() if own}
         if lm is not None:
+            whole = frozenset(name for name, own in calibrations.items() if own.whole)
             undo.enter_context(overridden(lm, compared_tasks=whole))
-        yield whole
+        yield calibrations
 
 
 def _edited_model(arguments: MutableMapping[str, Any]) -> Any:
@@ -119,22 +130,26 @@ def _joint(experiment: Any, fact_tasks: dict[str, FactTask], arguments: Mapping[
     return Joint(fact_set, facts)
 
 
-def _prepare(name: str, task: Any, lm: Any, metadata: Mapping[str, Any], undo: ExitStack) -> bool:
-    """For a task without facts. Tells whether it gets all our metrics."""
+def _prepare(
+    name: str, task: Any, lm: Any, metadata: Mapping[str, Any], undo: ExitStack
+) -> ChoiceCalibration | None:
+    """For a task without facts."""
     own = getattr(task.config, "metadata", None)
     asked = (own if isinstance(own, dict) else {}) | {**metadata}
-    whole = asked.get("calibration", lm is not None)
-    if not isinstance(whole, bool):
-        raise InputError(f"calibration is {whole!r}. Write --metadata '{{\"calibration\": true}}'.")
+    # A task's own metadata may use the word for something else.
+    whole = flag if isinstance(flag := asked.get("calibration"), bool) else lm is not None
     bins = lm.experiment.bins if lm is not None else asked.get("bins", 10)
     undo.enter_context(overridden(task, **_over_bins(task, bins)))
-    reason = undo.enter_context(calibrated(name, task, bins, whole))
+    reason = reason_left_out(task) if whole else None
+    if calibration := calibration_of(name, task, bins, whole):
+        undo.enter_context(overridden(task, **calibration.overrides()))
 
     def dump_config(stock: Callable[[], dict[str, Any]] = task.dump_config) -> dict[str, Any]:
         config, records = stock(), {}
         if whole:
             version = {"format_version": choices.FORMAT_VERSION}
-            records[choices.RECORD] = version | {"bins": bins, "left_out": reason}
+            left_out = calibration.left_out if calibration else reason
+            records[choices.RECORD] = version | {"bins": bins, "left_out": left_out}
         if lm is not None:
             joint = lm.experiment.joint
             records["kecal"] = lm.experiment.describe(joint and joint.fact_set)
@@ -142,7 +157,7 @@ def _prepare(name: str, task: Any, lm: Any, metadata: Mapping[str, Any], undo: E
 
     if whole or lm is not None:
         undo.enter_context(overridden(task, dump_config=dump_config))
-    return whole and reason is None
+    return calibration
 
 
 def _over_bins(task: Any, bins: int) -> dict[str, Any]:

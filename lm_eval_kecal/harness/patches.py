@@ -18,7 +18,7 @@ TASK_FOLDER = _PACKAGE / "tasks" if (_PACKAGE / "tasks").is_dir() else _PACKAGE.
 
 # What a run's outer functions know and its inner ones need.
 _metadata: ContextVar[dict[str, Any] | None] = ContextVar("metadata", default=None)
-_calibrated: ContextVar[frozenset[str]] = ContextVar("calibrated", default=frozenset())
+_calibrated: ContextVar[dict[str, Any] | None] = ContextVar("calibrated", default=None)
 
 
 def register_model(models: Any) -> None:
@@ -168,7 +168,7 @@ def _pool_groups(evaluator: Any) -> None:
     def _process_results(gathered: Any, groups: Any, bootstrap_iters: int | None) -> Any:
         from lm_eval_kecal.harness.pooling import with_pooled_groups
 
-        return with_pooled_groups(stock, gathered, groups, bootstrap_iters, _calibrated.get())
+        return with_pooled_groups(stock, gathered, groups, bootstrap_iters, _calibrated.get() or {})
 
     evaluator._process_results = _process_results
 

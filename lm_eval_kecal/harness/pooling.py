@@ -1,7 +1,6 @@
 """Groups get calibration from their tasks' samples, since ECE is no average of ECEs."""
 
 import logging
-import math
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -11,14 +10,14 @@ from lm_eval.evaluator_utils import _compute_task_aggregations
 
 from lm_eval_kecal import calibration, choices
 from lm_eval_kecal.harness import aggregation
-from lm_eval_kecal.harness.choice_tasks import listed_metrics, overridden
+from lm_eval_kecal.harness.aggregation import ACCURACIES
+from lm_eval_kecal.harness.choice_tasks import ChoiceCalibration, overridden
 
 logger = logging.getLogger(__name__)
 
 # lm-eval's, by task: its object and, by (metric, filter), its samples' values.
 Gathered = Mapping[str, Mapping[str, Any]]
 _GONE = object()
-_ACCURACIES = {f"{when}{name}" for name in choices.CORRECTNESS.values() for when in ("", "pre_")}
 
 
 def with_pooled_groups(
@@ -26,40 +25,42 @@ def with_pooled_groups(
     gathered: Gathered,
     groups: Mapping[str, Any] | None,
     bootstrap_iters: int | None,
-    calibrated: frozenset[str],
+    calibrations: Mapping[str, ChoiceCalibration],
 ) -> Any:
-    """lm-eval's `_process_results`. `calibrated` names the tasks that have all our metrics."""
-    for name, own in gathered.items():
-        if name in calibrated or listed_metrics(own["task"]):
-            _drop_undefined(name, own["raw_metrics"])
+    """lm-eval's `_process_results`, which aggregates the tasks and then the groups."""
+    added = {}
+    for name, own in calibrations.items():
+        values = gathered[name]["raw_metrics"]
+        own.drop_undefined(name, values)
+        added[name] = {key: values.pop(key) for key in [*values] if key[0] in own.added}
+    members = {name: _members(group, gathered) for name, group in (groups or {}).items()}
     with ExitStack() as undo:
-        for group in (groups or {}).values():
-            undo.enter_context(overridden(group, **_averaging_before_as_after(group, gathered)))
+        for name, group in (groups or {}).items():
+            undo.enter_context(
+                overridden(group, **_averaging_before_as_after(group, members[name]))
+            )
         results = stock(gathered, groups, bootstrap_iters)
+    for name, values in added.items():
+        task = gathered[name]["task"]
+        results.metrics[name] |= _compute_task_aggregations(task, values, bootstrap_iters)[0]
+    calibrated = {name for name, own in calibrations.items() if own.whole and not own.left_out}
     for name, group in (groups or {}).items():
-        merged = results.metrics[name] | _pooled(group, gathered, calibrated, bootstrap_iters)
+        merged = results.metrics[name] | _pooled(group, members[name], calibrated, bootstrap_iters)
         results.metrics[name] = {key: value for key, value in merged.items() if value is not _GONE}
     return results
 
 
-def _drop_undefined(name: str, values: dict[tuple[str, str], list[Any]]) -> None:
-    """One NaN takes a task's calibration out, and leaves its other metrics to the run."""
-    for suffix in choices.CORRECTNESS:
-        ours = aggregation.aggregations(1, suffix).keys() - _ACCURACIES
-        keys = [key for key in values if key[0] in ours]
-        firsts = (v[0] if isinstance(v, tuple) else v for key in keys for v in values[key])
-        if any(map(math.isnan, firsts)):
-            logger.warning("No ece%s for %s: %s.", suffix, name, choices.NOT_FINITE)
-            for key in keys:
-                del values[key]
+def _members(group: Any, gathered: Gathered) -> Gathered:
+    # A task without a configured name makes up a new one each time, and has none of our metrics.
+    names = (task.task_name for task in group.get_all_tasks())
+    return {name: gathered.get(name, {"raw_metrics": {}}) for name in names}
 
 
-def _averaging_before_as_after(group: Any, gathered: Gathered) -> dict[str, Any]:
+def _averaging_before_as_after(group: Any, tasks: Gathered) -> dict[str, Any]:
     """`pre_acc` is weighted as the group weights `acc`, so that the two compare."""
     entries = group.aggregate_metric_list or []
-    tasks = (gathered[task.task_name] for task in group.get_all_tasks())
-    everywhere = [{metric for metric, _ in own["raw_metrics"]} for own in tasks]
-    unlisted = _ACCURACIES.intersection(*everywhere) - {entry.metric for entry in entries}
+    everywhere = [{metric for metric, _ in own["raw_metrics"]} for own in tasks.values()]
+    unlisted = ACCURACIES.intersection(*everywhere) - {entry.metric for entry in entries}
     added = [
         replace(entry, metric=f"pre_{entry.metric}")
         for entry in entries
@@ -69,13 +70,12 @@ def _averaging_before_as_after(group: Any, gathered: Gathered) -> dict[str, Any]
 
 
 def _pooled(
-    group: Any, gathered: Gathered, calibrated: frozenset[str], bootstrap_iters: int | None
+    group: Any, tasks: Gathered, calibrated: set[str], bootstrap_iters: int | None
 ) -> dict[str, Any]:
-    tasks = {task.task_name: gathered[task.task_name] for task in group.get_all_tasks()}
     listed = {entry.metric for entry in group.aggregate_metric_list or ()}
     whole: set[str] = set()
     if tasks.keys() <= calibrated:
-        whole = aggregation.aggregations(1, *choices.CORRECTNESS).keys() - _ACCURACIES - listed
+        whole = aggregation.aggregations(1, *choices.CORRECTNESS).keys() - ACCURACIES - listed
     elif tasks.keys() & calibrated:
         missing = min(tasks.keys() - calibrated)
         logger.warning(

@@ -90,6 +90,10 @@ class Sample:
             golds.add(-1)
         return golds
 
+    def is_unlabelled(self, delimiter: str) -> bool:
+        """As in a test split whose answers are hidden."""
+        return self.line.target in ("", "-1", "None") and not self.golds(delimiter)
+
     def shown(self, delimiter: str) -> tuple[str, list[str]]:
         """The question's end, and the choices."""
         if not self.choices_in_context:

@@ -78,7 +78,9 @@ class _Reader:
         by_filter = {
             f: self._indexed([s for s in lines if s.filter == f]) for f in file.filters(name)
         }
-        every = (sample for samples in by_filter.values() for sample in samples.values())
+        every = [sample for samples in by_filter.values() for sample in samples.values()]
+        if all(sample.is_unlabelled(self.delimiter) for sample in every):
+            raise LeftOutError(choices.UNLABELLED)
         if all(sample.lists_answers(self.delimiter) for sample in every):
             raise LeftOutError(choices.SEVERAL_RIGHT)
         return by_filter

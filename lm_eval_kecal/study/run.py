@@ -17,7 +17,7 @@ from lm_eval_kecal.files import replacing
 from lm_eval_kecal.harness.arguments import Arguments
 from lm_eval_kecal.harness.model import EditedLM
 from lm_eval_kecal.harness.runs import Tasks
-from lm_eval_kecal.results import read_results
+from lm_eval_kecal.results import check_whole
 from lm_eval_kecal.study.config import Cell, Study
 from lm_eval_kecal.study.plan import Job, check, plan
 
@@ -64,7 +64,7 @@ def _run_on_one_model(jobs: Sequence[Job], tasks: Tasks, problems: list[str]) ->
             with replacing(job.folder) as partial:
                 run.save(partial)
                 # lm-eval only logs a failed write, and a cell that is stored is not run again.
-                read_results([partial])
+                check_whole(partial)
         _free_memory()
 
 
