@@ -110,7 +110,7 @@ class Experiment:
             "editor": self.editor.name,
             "settings": self.editor.settings.model_dump(mode="json"),
             "mode": self.mode,
-            "edits": len(self.joint.facts) if self.joint else self.edit_count,
+            "edits": len(self.joint.facts) if self.joint else None,
             "collapsed": self._joint_collapsed,
             "confidence": self.confidence,
             "bins": self.bins,

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, takewhile
+from itertools import accumulate, groupby, takewhile
 
 from lm_eval_kecal.engine.decoder import Decoder
 from lm_eval_kecal.engine.memory import BLANK, Memory
@@ -40,7 +40,12 @@ def loglikelihoods(
     }
     results: dict[Continuation, tuple[float, bool]] = {}
     with progress_bar(label, len(ordered), "request") as bar:
-        for batch in decoder.budget("score").batches(ordered, costs.__getitem__):
+        # batch_size counts questions, so that their choices stay together.
+        questions = (
+            list(own) for _, own in groupby(ordered, lambda one: one.tokens[: -one.length])
+        )
+        for part in decoder.budget("score").batches(questions, lambda q: sum(costs[c] for c in q)):
+            batch = [one for question in part for one in question]
             results |= zip(batch, _score_batch(decoder, batch), strict=True)
             bar.update(len(batch))
     return [results[one] for one in continuations]

@@ -111,7 +111,7 @@ def _branch(decoder: Decoder, probe: Probe) -> _Branch:
             return _Branch(probe, context, answer)
     raise InputError(
         f"{probe.query!r:.200} and its answer take {length} tokens, but the model's window holds "
-        f"{decoder.max_length}. Shorten the fact, use fewer shots, or raise max_length."
+        f"{decoder.max_length}. Shorten the fact, use fewer shots or edits, or raise max_length."
     )
 
 

@@ -9,11 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from lm_eval import simple_evaluate
 from lm_eval.models.huggingface import HFLM
+from peft import PromptTuningConfig, get_peft_model
 
 from lm_eval_kecal.edit import Edit, LowRank, summed
 from lm_eval_kecal.editors import make_editor
+from lm_eval_kecal.engine.packing import Pack, Span
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.facts import demo_prose
+from lm_eval_kecal.harness.lead import Lead
+from lm_eval_kecal.harness.model import EditedLM
 from lm_eval_kecal.joint import joint_edit
 from lm_eval_kecal.likelihoods import Continuation, loglikelihoods
 
@@ -172,12 +176,54 @@ def test_ike_states_every_fact_before_every_kind_of_request(evaluate):
         assert responses(results, "generation")[index] == [said]
     # The text is longer than the window, and each piece has the whole lead.
     tokens, room = TOKENIZER.encode(demo_prose()[:900]), window - len(lead)
-    pieces = [after_lead(tokens[:room], room)]
+    pieces = [after_lead(tokens[1:room], room - 1)]
     for start in range(room, len(tokens), room):
         end = min(start + room, len(tokens))
         pieces.append(after_lead(tokens[end - room - 1 : end], end - start))
     assert len(pieces) > 2
     assert numbers(results, "perplexity") == pytest.approx([sum(pieces)], rel=1e-4)
+
+
+def test_a_chat_templates_first_token_stays_if_the_lead_has_no_bos():
+    decoder, edit = tiny.decoder(style="bytes"), Edit(prefix="New Fact: x\nPrompt: ")
+    lead, bos = Lead.of(edit, decoder), decoder.tokenizer.backend.bos_token_id
+    assert lead.before([bos, 7]) == (*lead.tokens, bos, 7)
+
+
+def test_an_adapter_that_the_decoder_would_drop_is_kept_or_refused(evaluate, task_manager):
+    config = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    adapted = {"pretrained": get_peft_model(tiny.model(), config), "tokenizer": TOKENIZER}
+    ours = evaluate(adapted | {"editor": "none"}, tasks=[stock_tasks.task()])
+    options = {"tasks": [stock_tasks.task()], "task_manager": task_manager, "limit": 4}
+    stock = simple_evaluate(HFLM(**adapted), **options)
+    assert numbers(ours, "capitals") == pytest.approx(numbers(stock, "capitals"), abs=1e-4)
+    with pytest.raises(InputError, match="acts outside the model's modules"):
+        evaluate(adapted)
+
+
+def test_perplexity_does_not_probe_a_gpus_memory_with_the_stock_forward_pass(tiny_folder):
+    lm = EditedLM(tiny_folder, device="cpu", editor="none")
+    with lm._packed():
+        lm._device = torch.device("cuda")
+        assert lm._detect_batch_size() == lm.max_batch_size
+
+
+def test_one_long_context_does_not_widen_the_short_ones():
+    spans = [Span([1], range(length)) for length in [20] * 100 + [3000]]
+    assert len(Pack(spans, torch.device("cpu"))._past_slots) == 100 * 21 + 3001
+
+
+def test_bins_in_the_metadata_are_used_or_refused(evaluate):
+    options = {"metadata": {"bins": 3}}
+    results = evaluate({"editor": "none"}, tasks=[stock_tasks.task()], **options)
+    assert results["configs"]["capitals"]["metadata"]["kecal_choices"]["bins"] == 3
+    with pytest.raises(InputError, match="Give --model_args bins=N"):
+        evaluate(**options)
+
+
+def test_a_sample_past_the_edits_is_refused(evaluate):
+    with pytest.raises(InputError, match="asks for fact 5"):
+        evaluate({"mode": "batch", "edits": 2}, tasks=[ORIGINAL], samples={ORIGINAL: [5]})
 
 
 def test_the_edit_leaves_with_the_run(evaluate, tiny_folder):

@@ -85,11 +85,11 @@ def test_the_shipped_drift_study_runs_on_a_stock_task_and_scores_it_unedited_onc
 def test_a_shipped_study_is_the_papers_grid_and_fits_its_models(name, knowedit, monkeypatch):
     study, (models, depth, width) = read_study(CONFIGS / name), SHAPES[name]
     config = LlamaConfig(num_hidden_layers=depth, hidden_size=width, num_attention_heads=1)
-    tasks = Tasks(study.tasks).loaded
+    tasks = Tasks(study.tasks)
     monkeypatch.setattr("transformers.AutoConfig.from_pretrained", lambda _: config)
     folders = [plan(cell, tasks, Path("out")).folder.name for cell in study.cells()]
     assert [name.split("-")[-2] for name in folders] == ["none", "rome", "mend", "ike"] * models
-    assert set(tasks) == {"counterfact_original", "counterfact_paraphrase"}
+    assert set(tasks.loaded) == {"counterfact_original", "counterfact_paraphrase"}
 
 
 @given(st.lists(st.dictionaries(st.sampled_from("abc"), st.integers(1, 3)), min_size=1, max_size=3))
@@ -157,7 +157,7 @@ def test_a_cells_folder_follows_its_weights_and_training_facts_but_not_its_batch
     shutil.copy(facts_file({}), training)
     monkeypatch.setenv("KECAL_DATA", str(tmp_path))
     own = facts_file({"subject": "Chad", "prompt": "Chad is run from"})
-    tasks = Tasks(["counterfact"]).loaded
+    tasks = Tasks(["counterfact"])
 
     def folder(**model_args):
         model = {"pretrained": str(weights.parent), "subfolder": "step2"}
@@ -170,6 +170,14 @@ def test_a_cells_folder_follows_its_weights_and_training_facts_but_not_its_batch
     seen.append(folder())
     training.write_text(training.read_text().replace("Oslo", "Bern"))
     assert len({*seen, folder()}) == 3
+
+
+def test_a_group_makes_another_cell_than_its_tasks(study_file, tmp_path):
+    cell = read_study(study_file()).cells()[0]
+    (tmp_path / "g.yaml").write_text("group: g\ntask: [counterfact]\n")
+    plain, grouped = Tasks(["counterfact"]), Tasks(["g"], str(tmp_path))
+    assert plain.loaded.keys() == grouped.loaded.keys()
+    assert plan(cell, plain, tmp_path).folder != plan(cell, grouped, tmp_path).folder
 
 
 def test_it_survives_a_failed_cell_and_a_missing_model(kecal, study_file, tiny_folder, tmp_path):

@@ -17,6 +17,8 @@ from transformers import AttentionInterface
 from lm_eval_kecal.engine.memory import BLANK, Memory
 
 ATTENTION = "kecal_packed"
+# Spans are padded to the longest past in their bucket. Up to this length, that costs little.
+SHORT_PAST = 128
 
 
 class Span(NamedTuple):
@@ -64,8 +66,9 @@ class Pack:
             for span, start in zip(spans, self.starts, strict=False)
         ]
 
-        def size_class(index: int) -> int:
-            return (self.lengths[index] - 1).bit_length()
+        def size_class(index: int) -> tuple[int, int]:
+            past = len(spans[index].past) // SHORT_PAST
+            return (self.lengths[index] - 1).bit_length(), past.bit_length()
 
         self._buckets: list[_Bucket] = []
         self._masks: dict[tuple[Any, ...], Tensor] = {}

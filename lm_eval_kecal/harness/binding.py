@@ -70,8 +70,9 @@ def bound(
     lm = _edited_model(arguments)
     if lm is not None:
         lm.check_tasks_without_facts(list(others))
-        for task in fact_tasks.values():
+        for name, task in fact_tasks.items():
             task.bind(lm.experiment)
+            _check_choices(name, task, arguments.get("samples") or {}, metadata)
         lm.experiment.joint = _joint(lm.experiment, fact_tasks, arguments)
     elif fact_tasks:
         raise InputError(
@@ -101,6 +102,18 @@ def _edited_model(arguments: MutableMapping[str, Any]) -> Any:
         logger.warning("Ignoring --use_cache: it keys on a request's text and knows no edits.")
         arguments["lm"] = lm
     return lm
+
+
+def _check_choices(
+    name: str, task: FactTask, samples: Mapping[str, list[int]], metadata: Mapping[str, Any]
+) -> None:
+    if metadata.get("bins", task.experiment.bins) != task.experiment.bins:
+        raise InputError(f"{name} takes its bins from the model. Give --model_args bins=N.")
+    if (last := max(samples.get(name) or [0])) >= (count := len(task.eval_docs)):
+        raise InputError(
+            f"--samples asks for fact {last}, but {name} has {count}, counted from 0. "
+            "Choose among those, or raise edits=."
+        )
 
 
 def _joint(experiment: Any, fact_tasks: dict[str, FactTask], arguments: Mapping[str, Any]) -> Any:
@@ -138,7 +151,7 @@ def _prepare(
     asked = (own if isinstance(own, dict) else {}) | {**metadata}
     # A task's own metadata may use the word for something else.
     whole = flag if isinstance(flag := asked.get("calibration"), bool) else lm is not None
-    bins = lm.experiment.bins if lm is not None else asked.get("bins", 10)
+    bins = asked.get("bins", 10) if lm is None else metadata.get("bins", lm.experiment.bins)
     undo.enter_context(overridden(task, **_over_bins(task, bins)))
     reason = reason_left_out(task) if whole else None
     if calibration := calibration_of(name, task, bins, whole):

@@ -15,6 +15,7 @@ from lm_eval_kecal.errors import InputError
 @dataclass(frozen=True)
 class Lead:
     tokens: tuple[int, ...] = ()
+    # If it starts with one. Otherwise that token may be a chat template's, and has to stay.
     bos: int | None = None
 
     @classmethod
@@ -26,15 +27,18 @@ class Lead:
             text = "".join([*edit.demonstrations[dropped:], edit.prefix]).rstrip() + "\n"
             tokens = decoder.tokenizer.encode(text)
             if len(tokens) <= decoder.max_length // 2:
-                return cls(tuple(tokens), decoder.tokenizer.backend.bos_token_id)
+                bos = decoder.tokenizer.backend.bos_token_id
+                return cls(tuple(tokens), bos if tokens[0] == bos else None)
         raise InputError(
             f"The facts take {len(tokens)} tokens of the prompt, over half of the model's window "
             f"of {decoder.max_length}. Edit fewer with edits=N, or use an editor of weights."
         )
 
     def before(self, context: Sequence[int]) -> tuple[int, ...]:
-        """The lead has the text's one BOS."""
-        return (*self.tokens, *context[bool(self.tokens) and self.bos in context[:1] :])
+        return (*self.tokens, *self.without_bos(context))
+
+    def without_bos(self, tokens: Sequence[int]) -> Sequence[int]:
+        return tokens[self.bos in tokens[:1] :]
 
     def before_rows(self, rows: Tensor, mask: Tensor, pad: int) -> tuple[Tensor, Tensor]:
         """For a batch that is padded on the left."""

@@ -76,6 +76,11 @@ class EditedLM(HFLM):
             )
 
     def decoder(self) -> Decoder:
+        if self._adapter_acts_outside():
+            raise InputError(
+                "This peft= adapter acts outside the model's modules, as prompt tuning does, so "
+                "edits and fact tasks would run without it. Use a LoRA adapter, or merge it."
+            )
         fixed = self.batch_size_per_gpu
         return Decoder(
             # A PEFT wrapper's adapters sit inside the model that it wraps.
@@ -84,6 +89,14 @@ class EditedLM(HFLM):
             max_length=self.max_length,
             batch_size=fixed if isinstance(fixed, int) else None,
             autocast=self.mixed_precision_dtype,
+        )
+
+    def _adapter_acts_outside(self) -> bool:
+        return any(
+            config.is_prompt_learning
+            or config.peft_type == "XLORA"
+            or getattr(config, "alora_invocation_tokens", None)
+            for config in getattr(self.model, "peft_config", {}).values()
         )
 
     def loglikelihood(
@@ -104,12 +117,12 @@ class EditedLM(HFLM):
     def _before_and_after(
         self, requests: list[Instance], disable_tqdm: bool
     ) -> list[tuple[float, bool]]:
-        with self._edited(requests) as decoder, decoder:
+        with self._edited(requests), self._packed():
             responses = super().loglikelihood(requests, disable_tqdm)
         compared = [i for i, r in enumerate(requests) if r.task_name in self.compared_tasks]
         before = [responses[i] for i in compared]
         if compared and self.experiment.edits:
-            with self.decoder() as decoder, overridden(self, _decoder=decoder):
+            with self._packed():
                 before = super().loglikelihood([requests[i] for i in compared], disable_tqdm)
         for index, response in zip(compared, before, strict=True):
             responses[index] = ComparedResponse(responses[index])
@@ -117,7 +130,11 @@ class EditedLM(HFLM):
         return responses
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> Any:
-        with self._edited(requests) as decoder, decoder:
+        with self._edited(requests), self._packed():
+            if self._lead.tokens:
+                logger.warning(
+                    "The edit's text leaves perplexity %d tokens a window.", self.max_length
+                )
             return super().loglikelihood_rolling(requests, disable_tqdm)
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> Any:
@@ -125,19 +142,31 @@ class EditedLM(HFLM):
             return super().generate_until(requests, disable_tqdm)
 
     @contextmanager
-    def _edited(self, requests: list[Instance]) -> Iterator[Decoder]:
+    def _edited(self, requests: list[Instance]) -> Iterator[None]:
         """Within this, `hf`'s own code runs the model under the run's joint edit, if it has one."""
         self.check_tasks_without_facts(sorted({r.task_name or "A request" for r in requests}))
-        decoder, edit = self.decoder(), NO_EDIT
-        if self.experiment.is_joint:
-            with decoder:
-                edit = self.experiment.joint_edit(decoder)
+        if not self.experiment.is_joint:
+            yield
+            return
+        with self.decoder() as decoder:
+            edit = self.experiment.joint_edit(decoder)
         lead = Lead.of(edit, decoder)
         # `hf` cuts a long text on the left. With this window, it leaves room for the lead.
         window = decoder.max_length - len(lead.tokens)
-        state = {"_decoder": decoder, "_edit": edit, "_lead": lead, "_max_length": window}
-        with applied(decoder.model, [edit]), overridden(self, **state):
-            yield decoder
+        with (
+            applied(decoder.model, [edit]),
+            overridden(self, _edit=edit, _lead=lead, _max_length=window),
+        ):
+            yield
+
+    @contextmanager
+    def _packed(self) -> Iterator[None]:
+        """Within this, `hf`'s loglikelihoods come from our decoder, if it can run the model."""
+        if self._adapter_acts_outside():
+            yield
+            return
+        with self.decoder() as decoder, overridden(self, _decoder=decoder):
+            yield
 
     def _loglikelihood_tokens(
         self, requests: list[tuple[Any, list[int], list[int]]], *args: Any, **options: Any
@@ -154,7 +183,9 @@ class EditedLM(HFLM):
                     f"{window}. Reword it, or raise max_length."
                 )
             kept = self._lead.before(context[len(own) - window - 1 :])
-            continuations.append(Continuation((*kept, *own), len(own)))
+            # A text whose perplexity is asked brings its BOS among the scored tokens.
+            scored = self._lead.without_bos(own) or own
+            continuations.append(Continuation((*kept, *scored), len(scored)))
         if cut := sum(len(context) + len(own) > window + 1 for _, context, own in requests):
             logger.warning("%d requests are over %d tokens, and lose their start.", cut, window)
         return self.experiment.likelihoods(self._decoder, continuations, self._edit is not NO_EDIT)
@@ -174,6 +205,8 @@ class EditedLM(HFLM):
         # `hf` tries batches of whole windows until memory runs out, which takes a CPU hours.
         if torch.device(self.device).type == "cpu":
             return min(CPU_BATCH, self.max_batch_size or CPU_BATCH)
+        if self._decoder is not None:
+            return self.max_batch_size or CPU_BATCH  # The decoder cuts it to what fits.
         return super()._detect_batch_size(*args, **options)
 
     def set_cache_hook(self, cache_hook: Any) -> None:

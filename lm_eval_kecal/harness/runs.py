@@ -55,7 +55,12 @@ class Tasks:
                 raise InputError(
                     f"Unknown task {name!r}. The closest: {', '.join(close) or 'none'}."
                 )
-        self.loaded: dict[str, Any] = self.manager.load(names)["tasks"]
+        loaded = self.manager.load(names)
+        self.loaded: dict[str, Any] = loaded["tasks"]
+        self.groups = {
+            name: (group.child_names, repr(group.aggregate_metric_list))
+            for name, group in loaded["groups"].items()
+        }
 
     def run(self, lm: EditedLM, model_args: dict[str, Any], options: dict[str, Any]) -> Run:
         tracker = EvaluationTracker()

@@ -13,6 +13,7 @@ from transformers import AutoConfig
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.experiment import Experiment
 from lm_eval_kecal.harness.arguments import Arguments
+from lm_eval_kecal.harness.runs import Tasks
 from lm_eval_kecal.harness.task import FactTask
 from lm_eval_kecal.study.config import Cell
 
@@ -41,8 +42,8 @@ def check(cells: Sequence[Cell]) -> None:
             raise InputError(f"{cell}: {error}") from None
 
 
-def plan(cell: Cell, tasks: dict[str, Any], out: Path) -> Job:
-    """`tasks` are the loaded ones. The folder is named after all that the cell reads."""
+def plan(cell: Cell, tasks: Tasks, out: Path) -> Job:
+    """The folder is named after all that the cell reads."""
     arguments, loading = Arguments.split(cell.model_args)
     where = {key: loading[key] for key in CONFIG_KEYS if key in loading}
     experiment = arguments.experiment(AutoConfig.from_pretrained(loading["pretrained"], **where))
@@ -51,7 +52,9 @@ def plan(cell: Cell, tasks: dict[str, Any], out: Path) -> Job:
     inputs = {
         "loading": {key: value for key, value in loading.items() if key not in INCIDENTAL},
         "options": {key: value for key, value in cell.options.items() if key != "tasks"},
-        "tasks": {name: _describe(task, experiment, shots) for name, task in tasks.items()},
+        "tasks": {name: _describe(task, experiment, shots) for name, task in tasks.loaded.items()},
+        "groups": tasks.groups,
+        "edits": experiment.edit_count,
         "files": {
             key: _stamp(Path(str(named[key])).expanduser(), str(loading.get("subfolder", "")))
             for key in PATH_KEYS
@@ -68,7 +71,8 @@ def _describe(task: Any, experiment: Experiment, shots: bool) -> Any:
     if isinstance(task, FactTask):
         shots = shots or bool(task.config.num_fewshot)
         return task.definition, experiment.describe(experiment.facts or task.fact_set, shots)
-    config = {key: value for key, value in task.dump_config().items() if key != "metadata"}
+    config = task.dump_config()
+    config["metadata"] = (config.get("metadata") or {}) | {"config_source": None}
     # A function prints with its address, and `datasets` fingerprints a mapped set at random.
     definition = re.sub(r" at 0x\w+", "", json.dumps(config, sort_keys=True, default=repr))
     documents = hashlib.sha256(json.dumps(list(task.eval_docs), default=str).encode()).hexdigest()

@@ -38,7 +38,7 @@ def run_study(study: Study, out: Path) -> Outcome:
     jobs: dict[Path, Job] = {}
     for cell in cells:
         with _surviving([cell], problems):
-            job = plan(cell, tasks.loaded, out / "runs")
+            job = plan(cell, tasks, out / "runs")
             jobs.setdefault(job.folder, job)
     with making(out / "runs" / ".study", "Give -o another folder."):
         waiting = [job for job in jobs.values() if not job.folder.exists()]
