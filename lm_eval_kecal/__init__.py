@@ -1,4 +1,7 @@
-"""What knowledge editing does to a language model's calibration."""
+"""What knowledge editing does to a language model's calibration.
+
+PYTEST_DONT_REWRITE: this is imported at start-up, so pytest would warn that it comes too late.
+"""
 
 # Every Python start-up imports this file through lm_eval_kecal.pth, so it imports nothing.
 TYPE_CHECKING = False

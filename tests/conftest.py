@@ -13,6 +13,8 @@ from lm_eval_kecal.cli import main
 from lm_eval_kecal.engine.decoder import Decoder
 from lm_eval_kecal.engine.tokens import Tokenizer
 
+pytest_plugins = ["pytester"]
+
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -39,7 +41,7 @@ def _own_cache(tmp_path_factory):
 
 
 @pytest.fixture
-def kecal(monkeypatch, capsys):
+def command(monkeypatch, capsys):
     """Runs the command in this process, and gives its exit status, output and errors."""
 
     def run(*arguments):

@@ -198,12 +198,12 @@ def test_an_editor_stored_in_format_1_makes_the_edit_that_it_made_then():
 
 
 def test_kecal_train_makes_the_editor_that_lm_eval_then_uses(
-    kecal, evaluate, tiny_folder, steps, tmp_path
+    command, evaluate, tiny_folder, steps, tmp_path
 ):
     arguments = MODEL_ARGS | {"pretrained": tiny_folder, "facts": "demo"}
     typed = ",".join(f"{name}={value}" for name, value in arguments.items())
-    command = ["train", "mend", "--model_args", typed, "--device", "cpu", "-o", tmp_path / "own"]
-    status, out, err = kecal(*command)
+    typed_in = ["train", "mend", "--model_args", typed, "--device", "cpu", "-o", tmp_path / "own"]
+    status, out, err = command(*typed_in)
     assert (status, out.strip()) == (0, str(tmp_path / "own")) and "locality KL" in err
     cached = evaluate(MODEL_ARGS)
     by_path = evaluate({"editor": "mend", "editor.path": str(tmp_path / "own")})
@@ -212,15 +212,18 @@ def test_kecal_train_makes_the_editor_that_lm_eval_then_uses(
     records = [r["configs"]["counterfact_original"]["metadata"]["kecal"] for r in (cached, by_path)]
     assert records[0]["trained"] == records[1]["trained"]
     assert records[1]["settings"] == records[0]["settings"] | {"path": str(tmp_path / "own")}
-    assert kecal(*command)[::2] == (2, f"Error: {tmp_path / 'own'} exists. Give -o a new name.\n")
+    assert command(*typed_in)[::2] == (
+        2,
+        f"Error: {tmp_path / 'own'} exists. Give -o a new name.\n",
+    )
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [(["rome"], "Valid: mend"), (["mend", "--model_args", "editor=ike"], "Take editor=")],
 )
-def test_kecal_train_refuses_other_editors(kecal, arguments, message):
-    status, _, err = kecal("train", *arguments)
+def test_kecal_train_refuses_other_editors(command, arguments, message):
+    status, _, err = command("train", *arguments)
     assert status == 2 and message in err
 
 

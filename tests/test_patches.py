@@ -57,7 +57,9 @@ def test_entry_points_name_what_is_registered():
         "lm_eval.metrics": registry.get_metric,
         "lm_eval.aggregations": registry.get_aggregation,
     }
-    points = [p for p in distribution("lm-eval-kecal").entry_points if p.group != "console_scripts"]
+    points = [
+        p for p in distribution("lm-eval-kecal").entry_points if p.group.startswith("lm_eval")
+    ]
     assert {point.group for point in points} == set(registries)
     assert all(registries[point.group](point.name) is point.load() for point in points)
 

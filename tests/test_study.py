@@ -62,7 +62,7 @@ def test_every_shipped_study_is_tested():
 
 
 def test_the_shipped_drift_study_runs_on_a_stock_task_and_scores_it_unedited_once(
-    kecal, study_file, tmp_path, monkeypatch
+    command, study_file, tmp_path, monkeypatch
 ):
     drift = yaml.safe_load((CONFIGS / "study_drift.yaml").read_text())
     assert len(read_study(CONFIGS / "study_drift.yaml").cells()) == 9
@@ -75,7 +75,7 @@ def test_the_shipped_drift_study_runs_on_a_stock_task_and_scores_it_unedited_onc
     path = study_file(tasks=drift["tasks"], editors=editors, include_path=str(tmp_path / "tasks"))
     passes = calls(monkeypatch, experiment, "loglikelihoods")
     for _ in range(2):
-        assert kecal("study", path, "-o", tmp_path / "out")[0] == 0
+        assert command("study", path, "-o", tmp_path / "out")[0] == 0
     assert [label.split()[2] for *_, label in passes] == ["edited", "unedited", "edited"]
     runs = json.loads((tmp_path / "out/report.json").read_text())["runs"]
     assert len({run["tasks"]["arc_easy"]["mcs_shift"] for run in runs}) == 2
@@ -103,8 +103,8 @@ def test_a_sweep_gives_every_combination_once(entries):
     assert len({json.dumps(cell.model_args) for cell in cells}) == len(cells) == 2 * expected
 
 
-def test_a_cell_equals_the_stock_run_and_the_report_has_it(kecal, study_file, evaluate, tmp_path):
-    status, out, _ = kecal("study", study_file(), "-o", tmp_path / "out")
+def test_a_cell_equals_the_stock_run_and_the_report_has_it(command, study_file, evaluate, tmp_path):
+    status, out, _ = command("study", study_file(), "-o", tmp_path / "out")
     assert status == 0 and "unedited" in out
     report = json.loads((tmp_path / "out/report.json").read_text())
     (ours,) = [run["tasks"] for run in report["runs"] if run["editor"] == "rome"]
@@ -180,15 +180,15 @@ def test_a_group_makes_another_cell_than_its_tasks(study_file, tmp_path):
     assert plan(cell, plain, tmp_path).folder != plan(cell, grouped, tmp_path).folder
 
 
-def test_it_survives_a_failed_cell_and_a_missing_model(kecal, study_file, tiny_folder, tmp_path):
+def test_it_survives_a_failed_cell_and_a_missing_model(command, study_file, tiny_folder, tmp_path):
     editors = [ROME | {"editor.layer": 9}, ROME]
     path = study_file(models=[str(tmp_path / "absent"), tiny_folder], editors=editors)
-    status, _, err = kecal("study", path, "-o", tmp_path / "out")
+    status, _, err = command("study", path, "-o", tmp_path / "out")
     report = json.loads((tmp_path / "out/report.json").read_text())
     assert (status, len(report["runs"]), len(report["problems"])) == (1, 1, 3)
     assert "editor.layer=9 leaves no block" in report["problems"][2]
     assert all(err.index(problem) < err.index("Loading") for problem in report["problems"])
-    assert kecal("study", study_file(editors=editors[:1]), "-o", tmp_path / "out")[0] == 1
+    assert command("study", study_file(editors=editors[:1]), "-o", tmp_path / "out")[0] == 1
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["runs"]
 
 
@@ -227,9 +227,9 @@ def test_a_cell_whose_samples_were_not_written_is_not_done(study_file, tmp_path,
     ],
 )
 def test_a_slip_in_the_file_is_refused_before_any_model_loads(
-    kecal, study_file, tmp_path, change, message
+    command, study_file, tmp_path, change, message
 ):
-    status, _, err = kecal("study", study_file(**change), "-o", tmp_path / "out")
+    status, _, err = command("study", study_file(**change), "-o", tmp_path / "out")
     assert status == 2 and message in err
     assert not (tmp_path / "out").exists()
 

@@ -3,16 +3,18 @@
 from argparse import ArgumentParser
 from dataclasses import dataclass
 from difflib import get_close_matches
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import lm_eval.evaluator
 from lm_eval._cli.utils import MergeDictAction
+from lm_eval.api.model import LM
+from lm_eval.api.registry import get_model
 from lm_eval.loggers import EvaluationTracker
 from lm_eval.tasks import TaskManager
 
 from lm_eval_kecal.errors import InputError
-from lm_eval_kecal.harness.model import EditedLM
 from lm_eval_kecal.harness.patches import MODEL_NAME, TASK_FOLDER
 
 
@@ -22,6 +24,10 @@ def parse_model_args(texts: list[str]) -> dict[str, Any]:
     parser.add_argument("--model_args", nargs="+", action=MergeDictAction, default={})
     parsed = parser.parse_args([f"--model_args={text}" for text in texts]).model_args
     return {key.strip(): value for key, value in parsed.items()}
+
+
+def load_model(name: str, model_args: dict[str, Any]) -> LM:
+    return get_model(name).create_from_arg_obj(model_args)
 
 
 @dataclass(frozen=True)
@@ -39,13 +45,15 @@ class Run:
 
 
 class Tasks:
-    def __init__(self, names: list[str], include_path: str | None = None) -> None:
+    def __init__(self, specs: list[Any], include_path: str | None = None) -> None:
         folders = [TASK_FOLDER]
         if include_path is not None:
             folders.append(Path(include_path).expanduser())
             if not folders[-1].is_dir():
                 raise InputError(f"include_path {include_path!r} is no folder. Check the path.")
         self.manager = TaskManager(include_path=folders, include_defaults=False)
+        self.specs = specs
+        names = [spec for spec in specs if isinstance(spec, str)]
         # lm-eval's own take seconds to index, and a user's group may hold them.
         if self.manager.all_groups or not set(names) <= set(self.manager.all_tasks):
             self.manager = TaskManager(include_path=folders)
@@ -55,14 +63,23 @@ class Tasks:
                 raise InputError(
                     f"Unknown task {name!r}. The closest: {', '.join(close) or 'none'}."
                 )
-        loaded = self.manager.load(names)
-        self.loaded: dict[str, Any] = loaded["tasks"]
-        self.groups = {
-            name: (group.child_names, repr(group.aggregate_metric_list))
-            for name, group in loaded["groups"].items()
-        }
 
-    def run(self, lm: EditedLM, model_args: dict[str, Any], options: dict[str, Any]) -> Run:
+    @cached_property
+    def _made(self) -> Any:
+        return self.manager.load(self.specs)
+
+    @property
+    def loaded(self) -> dict[str, Any]:
+        return self._made["tasks"]
+
+    @property
+    def groups(self) -> dict[str, Any]:
+        groups = self._made["groups"].items()
+        return {name: (own.child_names, repr(own.aggregate_metric_list)) for name, own in groups}
+
+    def run(
+        self, lm: LM, model_args: dict[str, Any], options: dict[str, Any], name: str = MODEL_NAME
+    ) -> Run:
         tracker = EvaluationTracker()
         results = lm_eval.evaluator.simple_evaluate(
             model=lm,
@@ -73,6 +90,6 @@ class Tasks:
             evaluation_tracker=tracker,
             **options,
         )
-        results["config"]["model"] = tracker.general_config_tracker.model_source = MODEL_NAME
+        results["config"]["model"] = tracker.general_config_tracker.model_source = name
         samples = results.pop("samples")
         return Run(results, samples, tracker)

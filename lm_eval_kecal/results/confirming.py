@@ -7,7 +7,7 @@ from typing import Any
 
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.results.runs import Task
-from lm_eval_kecal.results.stored import RESTORE, ResultsFile
+from lm_eval_kecal.results.stored import RESTORE, NotMeasuredError, ResultsFile
 
 # Sums taken in another order differ in their last digits.
 TOLERANCE = 1e-9
@@ -36,7 +36,7 @@ def confirmed(
     for metric in filter(binding, metrics):
         value, full = recorded.get(metric), metric + task.suffix
         if value is None or not is_figure(value):
-            raise InputError(f"{full} of {name} in {file.path} is {value!r}. {RESTORE}")
+            raise NotMeasuredError(f"{full} of {name} in {file.path} is {value!r}. {RESTORE}")
         if not agrees(value, metrics[metric]):
             raise InputError(
                 f"{samples} gives {full} {metrics[metric]:.10g}, but {results} has {value:.10g}, "

@@ -1,6 +1,8 @@
 """Reads a fact task."""
 
+import json
 from dataclasses import replace
+from hashlib import sha256
 
 import numpy as np
 from pydantic import BaseModel, Field
@@ -17,6 +19,9 @@ class Doc(BaseModel):
     prompt: str
     paraphrase: str | None
     target: str
+    subject: str | None = None
+    target_new: str | None = None
+    ground_truth: str | None = None
     said: str
     outcomes: dict[str, tuple[Share, bool]] = {}
     pre_outcomes: dict[str, tuple[Share, bool]] = {}
@@ -79,7 +84,9 @@ def read_fact_task(file: ResultsFile, name: str, confidence: str | None) -> Task
 
 def _question(task: str, doc: Doc, query: str) -> Question:
     asked = (doc.paraphrase or "") if query == "paraphrase" else doc.prompt
-    return Question(task, doc.index, asked, doc.target, doc.said.removeprefix(" "))
+    fact = json.dumps([doc.subject, doc.prompt, asked, doc.target_new, doc.ground_truth])
+    identity = sha256(fact.encode()).hexdigest()
+    return Question(task, doc.index, asked, doc.target, doc.said.removeprefix(" "), None, identity)
 
 
 def _redefined(task: Task, docs: dict[int, Doc], confidence: str, file: ResultsFile) -> Task:

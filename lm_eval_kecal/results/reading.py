@@ -10,10 +10,10 @@ from lm_eval_kecal.results.groups import pooled_groups
 from lm_eval_kecal.results.omissions import Omissions
 from lm_eval_kecal.results.runs import Results, Run
 from lm_eval_kecal.results.search import find
-from lm_eval_kecal.results.stored import MAX_BINS, ResultsFile
+from lm_eval_kecal.results.stored import MAX_BINS, NotMeasuredError, ResultsFile
 
 
-class NoCalibrationError(InputError):
+class NoCalibrationError(NotMeasuredError):
     """The files can be read, but no task in them has calibration."""
 
 
@@ -45,6 +45,16 @@ def read_results(
         )
         raise NoCalibrationError(" ".join([advice, *left_out]))
     return Results(runs, left_out)
+
+
+def read_one_run(path: Path) -> Run:
+    files, _ = find(path)
+    if len(files) > 1:
+        raise InputError(
+            f"{path} holds {len(files)} runs. Give one's results file, such as {max(files)}, or "
+            "write each run to a new folder."
+        )
+    return read_results([path]).runs[0]
 
 
 def read_run(file: ResultsFile, confidence: str | None = None, bins: int | None = None) -> Results:

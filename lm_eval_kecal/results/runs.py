@@ -62,6 +62,8 @@ class Question:
     said: str | None
     # Where `prompt` is only the end of what the model read.
     prompt_hash: str | None = None
+    # Of a fact: a hash that is the same in any file and at any place in it.
+    identity: str | None = None
 
 
 @dataclass(frozen=True, eq=False)

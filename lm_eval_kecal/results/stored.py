@@ -24,6 +24,10 @@ Hit = Annotated[Share, Field(multiple_of=1)]
 Schema = TypeVar("Schema", bound=BaseModel)
 
 
+class NotMeasuredError(InputError):
+    """The files can be read, but a figure is missing from them or is no number."""
+
+
 class FactsFile(BaseModel):
     name: str
     sha256: str
@@ -94,7 +98,9 @@ class ResultsFile:
 
     def row(self, task: str) -> dict[str, Any]:
         if task not in self.content.results or task not in self.content.counts:
-            raise InputError(f"{self.path} lists the task {task} without its results. {RESTORE}")
+            raise NotMeasuredError(
+                f"{self.path} lists the task {task} without its results. {RESTORE}"
+            )
         return self.content.results[task]
 
     def count(self, task: str) -> int:
@@ -178,4 +184,5 @@ def checked(schema: type[Schema], raw: Any, where: Path | str) -> Schema:
             if first["type"] == "missing"
             else f"is {first['input']!r:.60} ({first['msg']})"
         )
-        raise InputError(f"{where} cannot be used: {field} {problem}. {RESTORE}") from None
+        kind = NotMeasuredError if first["type"] == "finite_number" else InputError
+        raise kind(f"{where} cannot be used: {field} {problem}. {RESTORE}") from None

@@ -12,6 +12,7 @@ from transformers import AutoConfig
 
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.experiment import Experiment
+from lm_eval_kecal.files import stamp
 from lm_eval_kecal.harness.arguments import Arguments
 from lm_eval_kecal.harness.runs import Tasks
 from lm_eval_kecal.harness.task import FactTask
@@ -55,11 +56,8 @@ def plan(cell: Cell, tasks: Tasks, out: Path) -> Job:
         "tasks": {name: _describe(task, experiment, shots) for name, task in tasks.loaded.items()},
         "groups": tasks.groups,
         "edits": experiment.edit_count,
-        "files": {
-            key: _stamp(Path(str(named[key])).expanduser(), str(loading.get("subfolder", "")))
-            for key in PATH_KEYS
-            if named.get(key)
-        },
+        "files": {key: stamp(str(named[key])) for key in PATH_KEYS if named.get(key)},
+        "subfolder": stamp(f"{loading['pretrained']}/{loading.get('subfolder') or ''}"),
     }
     digest = hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
     words = f"{Path(loading['pretrained']).name} {experiment.editor.name}"
@@ -77,12 +75,3 @@ def _describe(task: Any, experiment: Experiment, shots: bool) -> Any:
     definition = re.sub(r" at 0x\w+", "", json.dumps(config, sort_keys=True, default=repr))
     documents = hashlib.sha256(json.dumps(list(task.eval_docs), default=str).encode()).hexdigest()
     return definition, task.VERSION, documents, experiment.describe(experiment.facts)
-
-
-def _stamp(path: Path, subfolder: str) -> Any:
-    if path.is_file():
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    # A model's weights are too large to read for this.
-    files = sorted(file for own in {path, path / subfolder} for file in own.glob("*"))
-    return [(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.is_file()]

@@ -1,0 +1,100 @@
+"""Which way each metric may move, and the tolerances and limits that users set."""
+
+import math
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lm_eval_kecal.errors import InputError, unknown
+from lm_eval_kecal.files import read_bytes
+
+# 1 if a rise is worse, and -1 if a fall is. `mcs` stands for |MCS|.
+_WORSE = {"acc": -1, "ece": 1, "ace": 1, "mcs": 1}
+WORSE = _WORSE | {"token_acc": -1, "collapsed": 1} | {f"pre_{k}": v for k, v in _WORSE.items()}
+NORM = "_norm"
+METRICS = [*WORSE, *(f"{when}{name}{NORM}" for when in ("", "pre_") for name in _WORSE)]
+KINDS = ("tolerance", "limits")
+MAX_FILE_MIB = 1
+
+
+@dataclass(frozen=True)
+class Rule:
+    kind: str
+    # None is every task.
+    task: str | None
+    metric: str
+    value: float
+    # A project's file serves many checks, so not every run need have what it names.
+    from_file: bool = False
+
+
+@dataclass(frozen=True)
+class Rules:
+    # Later ones win.
+    rules: list[Rule] = field(default_factory=list)
+
+    @classmethod
+    def of_project(cls, folder: Path) -> "Rules":
+        """From the nearest pyproject.toml at or above `folder`."""
+        files = (own / "pyproject.toml" for own in (folder, *folder.parents))
+        return next((cls.of_file(file) for file in files if file.is_file()), cls())
+
+    @classmethod
+    def of_file(cls, path: Path) -> "Rules":
+        raw = read_bytes(path, MAX_FILE_MIB)
+        try:
+            tools = _table(tomllib.loads(raw.decode("utf-8-sig")).get("tool", {}), "tool")
+            own = _table(tools.get("kecal", {}), "tool.kecal", (*KINDS, "tasks"))
+            scopes = {None: own} | {
+                task: _table(table, f"tool.kecal.tasks.{task}", KINDS)
+                for task, table in _table(own.get("tasks", {}), "tool.kecal.tasks").items()
+            }
+            return cls(
+                [
+                    _rule(kind, task, metric, value, from_file=True)
+                    for task, table in scopes.items()
+                    for kind in KINDS
+                    for metric, value in _table(table.get(kind, {}), kind).items()
+                ]
+            )
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"Cannot read {path}: {error}. Save it as TOML, in UTF-8.") from None
+
+    def plus(
+        self, tolerance: Mapping[str, Any] | None = None, limits: Mapping[str, Any] | None = None
+    ) -> "Rules":
+        """Keys are METRIC or TASK:METRIC."""
+        given = [
+            _rule(kind, key.rpartition(":")[0] or None, key.rpartition(":")[2], value)
+            for kind, table in zip(KINDS, (tolerance, limits), strict=True)
+            for key, value in _table({} if table is None else table, kind).items()
+        ]
+        return Rules(self.rules + sorted(given, key=lambda rule: rule.task is not None))
+
+    def find(self, kind: str, task: str, metric: str) -> float | None:
+        own = (r for r in self.rules[::-1] if (r.kind, r.metric) == (kind, metric))
+        return next((rule.value for rule in own if rule.task in (None, task)), None)
+
+
+def _table(value: Any, name: str, keys: tuple[str, ...] | None = None) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise InputError(f"{name} is {value!r:.80}. Write a table, such as {{acc = 0.02}}.")
+    for key in value:
+        if keys is not None and key not in keys:
+            raise unknown(f"key of {name}:", key, keys)
+    return value
+
+
+def _rule(kind: str, task: str | None, metric: str, value: Any, from_file: bool = False) -> Rule:
+    if metric not in METRICS:
+        raise unknown(f"metric in {kind}:", metric, METRICS)
+    number = isinstance(value, int | float) and not isinstance(value, bool)
+    if not number or math.isnan(value) or not 0 <= value <= 1:
+        raise InputError(
+            f"{metric} in {kind} is {value!r:.80}. Write a share from 0 to 1: 0.02 is two points."
+        )
+    return Rule(kind, task, metric, float(value), from_file)
