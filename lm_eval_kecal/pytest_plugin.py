@@ -1,5 +1,7 @@
 """The pytest plugin. Every pytest run imports this file, so the rest waits for the fixture."""
 
+from __future__ import annotations
+
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +11,7 @@ if TYPE_CHECKING:
     from lm_eval_kecal.testing.evaluating import Evaluator
     from lm_eval_kecal.testing.fixture import Kecal
 
-_RECORDS = pytest.StashKey[list[dict[str, Any]]]()
+_RECORDS = "kecal_records"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -45,7 +47,7 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
 @pytest.fixture(scope="session")
 def _kecal_evaluator(
     pytestconfig: pytest.Config, tmp_path_factory: pytest.TempPathFactory
-) -> "Evaluator":
+) -> Evaluator:
     from lm_eval_kecal.testing.evaluating import Evaluator
 
     folder = tmp_path_factory.getbasetemp()
@@ -54,21 +56,25 @@ def _kecal_evaluator(
 
 
 @pytest.fixture
-def kecal(request: pytest.FixtureRequest, _kecal_evaluator: "Evaluator") -> "Kecal":
+def kecal(request: pytest.FixtureRequest, _kecal_evaluator: Evaluator) -> Kecal:
     """`kecal.evaluate(tasks=...)` runs the harness, and `kecal.check(results)` is the gate."""
     from lm_eval_kecal.testing.fixture import Kecal
 
-    return Kecal(request.node, _kecal_evaluator, request.node.stash.setdefault(_RECORDS, []))
+    return Kecal(request.node, _kecal_evaluator, vars(request.node).setdefault(_RECORDS, []))
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, Any]:
-    report = yield
-    if records := item.stash.get(_RECORDS, None):
-        # xdist sends a report's attributes on to the controller.
-        report.kecal_records = records[:]
-        records.clear()
-    return report
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
+    report = (yield).get_result()
+    if (records := vars(item).get(_RECORDS)) is None:
+        return
+    if report.failed and all(record.get("passed", True) for record in records):
+        from lm_eval_kecal.testing.summary import failure_outside_a_check
+
+        records.append(failure_outside_a_check(item.nodeid))
+    # xdist sends a report's attributes on to the controller.
+    setattr(report, _RECORDS, records[:])
+    records.clear()
 
 
 class _Gatherer:
@@ -76,13 +82,14 @@ class _Gatherer:
         self.config = config
         self.records: list[dict[str, Any]] = []
         self.lines: list[str] = []
-        if name := config.getoption("kecal_report"):
-            from lm_eval_kecal.testing.summary import check_report_name
+        report, summary = config.option.kecal_report, config.option.kecal_summary
+        if report or summary:
+            from lm_eval_kecal.testing.summary import check_names
 
-            check_report_name(name)
+            check_names(report, summary)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self.records += getattr(report, "kecal_records", ())
+        self.records += getattr(report, _RECORDS, ())
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         options = self.config.option

@@ -79,11 +79,20 @@ def test_one_unsure_answer_may_flip_but_not_a_sure_one_nor_many(gate):
         assert status == 1 and f"{TASK} acc failed" in out
 
 
-def test_half_precision_allows_noise_in_both_directions_but_not_a_drift(gate):
-    random = np.random.default_rng(0)
-    noisy = {i: (min(1, c * random.uniform(0.8, 1.2)), hit) for i, (c, hit) in lost(2).items()}
-    assert (gate(noisy)[0], gate(noisy, dtype="bfloat16")[0]) == (1, 0)
-    assert gate(lost(10), dtype="bfloat16")[0] == gate(scaled(0.8), dtype="bfloat16")[0] == 1
+def test_an_unsure_answer_whose_confidence_vanishes_is_no_tie(gate):
+    gate({0: (0.49, 1.0), 1: (0.9, 1.0)}, "--update")
+    assert gate({0: (0.4, 0.0), 1: (0.9, 1.0)})[0] == 0
+    assert gate({0: (0.001, 0.0), 1: (0.9, 1.0)})[0] == 1
+
+
+def test_half_precision_allows_more_noise_but_not_more_for_more_damage(gate):
+    random, half = np.random.default_rng(0), {"dtype": "bfloat16"}
+    unsure = lost(3, surest=False)
+    noisy = {i: (min(1, c * random.uniform(0.95, 1.05)), hit) for i, (c, hit) in unsure.items()}
+    assert (gate(noisy)[0], gate(noisy, **half)[0]) == (1, 0)
+    gained = {i: (BASE[i][0], 1.0) for i in [i for i in BASE if not BASE[i][1]][:4]}
+    for worse in (lost(1), lost(14, surest=False) | gained, scaled(0.8)):
+        assert gate(worse, **half)[0] == 1
 
 
 def test_a_failure_gives_the_figures_the_interval_and_the_facts(gate):
@@ -131,6 +140,9 @@ def test_a_rule_for_what_was_not_measured_does_not_pass_unseen(gate):
     for rule in ("collapsed=0", "counterfact_paraphrse:acc=0.5"):
         status, out = gate(BASE, "--limit", rule)
         assert status == 1 and "was not measured" in out
+    for name in ("counterfact", "counterfact_paraphrse"):
+        gate.project(f"[tool.kecal.tasks.{name}]\nlimits = {{acc = 0.99}}\n")
+        assert gate()[0] == 1
     gate.project("[tool.kecal.tasks.arc_easy]\nlimits = {acc = 0.5}\n")
     status, out = gate()
     assert status == 0 and "acc on arc_easy is in limits, but was not measured" in out
@@ -223,6 +235,19 @@ def test_a_damaged_baseline_is_refused(gate, old, new, message):
     gate.baseline.write_text(gate.baseline.read_text().replace(old, new))
     status, out = gate()
     assert status == 2 and message in out
+
+
+def test_rules_are_not_lost_to_a_file_without_any(gate, monkeypatch):
+    gate.project("[tool.kecal]\nlimits = {acc = 0.99}\n")
+    (inner := gate.folder / "inner").mkdir()
+    (inner / "pyproject.toml").write_text("[project]\nname = 'inner'\n")
+    monkeypatch.chdir(inner)
+    assert (gate()[0], gate(BASE, "--config", "pyproject.toml")[0]) == (1, 2)
+
+
+def test_a_summary_replaces_no_results(gate):
+    results = gate.stored()
+    assert gate.on(results, "--markdown", results)[0] == 2 and gate.on(results)[0] == 0
 
 
 def test_an_update_replaces_nothing_but_a_baseline(gate):

@@ -7,7 +7,12 @@ from pathlib import Path
 
 import pytest
 import stock_tasks
+import tiny
+import torch
 
+from lm_eval_kecal import gate
+from lm_eval_kecal.errors import InputError
+from lm_eval_kecal.gate.outputs import as_text
 from lm_eval_kecal.harness import runs
 from lm_eval_kecal.testing.evaluating import Evaluator
 
@@ -109,7 +114,8 @@ def test_markers_and_the_project_set_rules_and_arguments(project, tiny_folder):
                 kecal.evaluate(editor="rom")
         """
     )
-    result = project.runpytest("--kecal-update", "--strict-markers")
+    result = project.runpytest("--kecal-update", "--strict-markers", "--kecal-summary=s.md")
+    assert (project.path / "s.md").read_text().count("### FAILED") == 3
     result.assert_outcomes(passed=1, failed=3)
     result.stdout.fnmatch_lines(["*at least 0.9000 (limit)*", "*a name=*", "*Did you mean 'rome'*"])
     assert (project.path / "test_model/TestOwnLimit.test_two_names.b.json").exists()
@@ -162,8 +168,6 @@ def test_a_group_is_gated_on_its_tasks_samples(project, tiny_folder, tmp_path):
     from lm_eval.api.group import Group
     from lm_eval.api.task import ConfigurableTask
 
-    from lm_eval_kecal import gate
-
     group = Group("g")
     for name in "ab":
         group.add(ConfigurableTask(config=stock_tasks.task(task=name)))
@@ -172,6 +176,24 @@ def test_a_group_is_gated_on_its_tasks_samples(project, tiny_folder, tmp_path):
         verdict = gate.check(run, tmp_path / "baseline.json", gate.Rules(), update, "")
         assert verdict.passed
     assert {(f.task, f.metric) for f in verdict.findings} > {("g", "ece"), ("g", "ece_norm")}
+
+
+def test_what_cannot_be_gated_is_named_and_a_changed_definition_is_refused(project, tmp_path):
+    model = tiny.model().train()
+
+    def check(*tasks, update=False):
+        arguments = {"pretrained": model, "tokenizer": tiny.tokenizer(), "limit": 2}
+        run = Evaluator(tmp_path).evaluate(tasks, "hf", **arguments)
+        return as_text(gate.check(run, tmp_path / "baseline.json", gate.Rules(), update, ""))
+
+    state = torch.get_rng_state()
+    check(stock_tasks.task(), update=True)
+    assert model.training and torch.equal(state, torch.get_rng_state())
+    text = check(stock_tasks.task(), stock_tasks.generation())
+    assert "NOT GATED" in text and "No calibration for generation" in text
+    for change in ({"description": "Be brief. "}, {"doc_to_target": lambda _: 0}):
+        with pytest.raises(InputError, match="wording was"):
+            check(stock_tasks.task(**change))
 
 
 def test_a_run_that_does_not_use_it_imports_nothing_heavy_and_hears_nothing(tmp_path):

@@ -38,10 +38,15 @@ def check(
                 with replacing(path) as partial:
                     partial.write_text(render(verdict), encoding="utf-8")
 
-    if baseline.resolve() in [path.resolve() for path in (junit, markdown) if path]:
-        raise InputError(f"{baseline} is the baseline. Write the summary to another file.")
+    files = [path.resolve() for path in (baseline, junit, markdown) if path]
+    if len(set(files)) < len(files):
+        raise InputError("--baseline, --junit and --markdown must each name a file of its own.")
+    for path in files[1:]:
+        outputs.check_output_name(path)
     try:
         rules = gate.Rules.of_file(config) if config else gate.Rules.of_project(Path.cwd())
+        if config and not rules.rules:
+            raise InputError(f"{config} sets no rules. Put them under [tool.kecal].")
         rules = rules.plus(_pairs(tolerance), _pairs(limit))
         verdict = gate.check(read_one_run(results), baseline, rules, update, "add --update")
     except NotMeasuredError as error:
@@ -58,7 +63,7 @@ def check(
 def _pairs(texts: list[str] | None) -> dict[str, float]:
     pairs = {}
     for text in texts or ():
-        key, _, value = text.rpartition("=")
+        key, _, value = text.partition("=")
         try:
             pairs[key.strip()] = float(value)
         except ValueError:

@@ -1,5 +1,6 @@
 """A run, reduced to what a later one is held against, and its file."""
 
+import hashlib
 import json
 import re
 from collections import Counter
@@ -34,6 +35,8 @@ class MeasuredOn(BaseModel):
     confidence: str
     count: int = Field(ge=1)
     prompting: dict[str, Any]
+    # A hash of the multiple-choice prompts and answer keys, which a task's definition decides.
+    wording: str | None = None
 
 
 class TaskBaseline(BaseModel):
@@ -92,6 +95,7 @@ def _task_baseline(task: Task, run: Run) -> TaskBaseline:
             confidence=task.confidence,
             count=len(task.after),
             prompting=task.prompting,
+            wording=None if task.has_facts else _wording(task),
         ),
         metrics={
             name: round(value, DIGITS)
@@ -101,6 +105,13 @@ def _task_baseline(task: Task, run: Run) -> TaskBaseline:
         samples={key: (*after[i], *before.get(i, ())) for i, key in keys.items()},  # type: ignore[misc]
         pools=sorted(member.key for member in pooled),
     )
+
+
+def _wording(task: Task) -> str:
+    # A chat template is part of the model, and so may change.
+    chat = "chat_template" in task.prompting
+    lines = [(i, q.target, None if chat else q.prompt_hash) for i, q in task.questions.items()]
+    return hashlib.sha256(json.dumps(sorted(lines)).encode()).hexdigest()[:12]
 
 
 def _made_with(run: Run) -> dict[str, str]:
@@ -150,7 +161,7 @@ def _content(path: Path) -> dict[str, Any]:
         raise InputError(f"Cannot read the baseline {path}: {error}. {RESTORE}") from None
     if not isinstance(content, dict) or not {"format_version", "made_with"} <= content.keys():
         raise InputError(f"{path} is no baseline of lm-eval-kecal. Give another path.")
-    if content["format_version"] != FORMAT_VERSION:
+    if isinstance(content["format_version"], int) and content["format_version"] > FORMAT_VERSION:
         raise InputError(
             f"{path} has format_version {content['format_version']!r:.20}, and this release reads "
             f"{FORMAT_VERSION}. Upgrade lm-eval-kecal."

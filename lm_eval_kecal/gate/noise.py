@@ -8,6 +8,8 @@ import numpy as np
 from lm_eval_kecal.results import Outcomes
 
 FULL_PRECISION = ("float32", "float64")
+# Two answers that tie at one token go on differently, so their confidences differ somewhat.
+TIE_RATIO = 5
 
 
 @dataclass(frozen=True)
@@ -18,8 +20,8 @@ class Noise:
     ties: float
     # Allowed on ECE, ACE and |MCS| besides: rounding can move the step at which a search stops.
     margin: float
-    # Allowed besides, in standard deviations of the changes with their signs drawn at random.
-    deviations: float
+    # Each sample's share of more such room, which averages out over many.
+    scatter: float
 
     @classmethod
     def between(cls, *dtypes: str | None) -> "Noise":
@@ -31,15 +33,11 @@ class Noise:
         steady = self._without_rounding(old, new)
         # This is exact for the samples that crossed a bin's edge.
         rounding = abs(abs(new.metrics(bins)[metric]) - abs(steady.metrics(bins)[metric]))
-        changes = steady.correct - old.correct
-        if metric != "acc":
-            changes = changes - (steady.confidence - old.confidence)
-        spread = float(np.linalg.norm(changes)) / len(old)
-        return rounding + self.deviations * spread + (0 if metric == "acc" else self.margin)
+        return rounding + (0 if metric == "acc" else self.margin + self.scatter / len(old) ** 0.5)
 
     def of_mean(self, count: int) -> float:
         """For token_acc, of which no samples are kept."""
-        return self._tie_count(count) / count * (1 + self.deviations)
+        return self._tie_count(count) / count
 
     def _tie_count(self, count: int) -> int:
         return math.ceil(self.ties * count)
@@ -50,7 +48,8 @@ class Noise:
         same = ~flipped & (np.abs(new.confidence - old.confidence) <= self.wobble)
         # An answer with over half of the probability has no rival to tie with.
         sureness = np.maximum(old.confidence, new.confidence)
-        ties = np.flatnonzero(flipped & (sureness <= 0.5 + self.wobble))
+        alike = sureness <= TIE_RATIO * np.minimum(old.confidence, new.confidence) + self.wobble
+        ties = np.flatnonzero(flipped & alike & (sureness <= 0.5 + self.wobble))
         same[ties[np.argsort(sureness[ties], kind="stable")[: self._tie_count(len(old))]]] = True
         return Outcomes(
             new.index,
@@ -59,5 +58,5 @@ class Noise:
         )
 
 
-FULL = Noise(wobble=0.002, ties=0.005, margin=0.005, deviations=0)
-HALF = Noise(wobble=0.02, ties=0.01, margin=0.01, deviations=2.5)
+FULL = Noise(wobble=0.002, ties=0.005, margin=0.005, scatter=0)
+HALF = Noise(wobble=0.05, ties=0.02, margin=0.01, scatter=0.1)

@@ -1,7 +1,9 @@
 """A verdict as text, as Markdown for a pull request, and as JUnit XML."""
 
+from pathlib import Path
 from xml.etree import ElementTree
 
+from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.gate.rules import WORSE
 from lm_eval_kecal.gate.verdict import Finding, Move, Verdict
 from lm_eval_kecal.report.pages import markdown_text
@@ -15,6 +17,7 @@ def headline(verdict: Verdict) -> str:
         return f"Wrote the baseline {verdict.baseline}"
     counts = [f"{n} {s}" for s in ("failed", "improved") if (n := len(verdict.having(s)))]
     parts = [counted(len(verdict.findings), "metric") + " checked", *counts]
+    parts += ["some tasks NOT GATED"] * bool(verdict.ungated)
     return (
         f"{'PASSED' if verdict.passed else 'FAILED'} against {verdict.baseline}: {', '.join(parts)}"
     )
@@ -24,7 +27,7 @@ def as_text(verdict: Verdict) -> str:
     lines = [headline(verdict), *verdict.missing, *map(_sentence, _shown(verdict))]
     if verdict.moves:
         lines += ["Moved most:", *(f"  {_move(move)}" for move in verdict.moves)]
-    return "\n".join(map(visible, [*lines, *verdict.notes]))
+    return "\n".join(map(visible, [*lines, *_remarks(verdict)]))
 
 
 def as_markdown(verdict: Verdict) -> str:
@@ -37,7 +40,7 @@ def as_markdown(verdict: Verdict) -> str:
         parts.append("\n".join(f"| {' | '.join(r)} |" for r in (header, ["---"] * 7, *rows)))
     if verdict.moves:
         parts += ["Moved most:", bullets([_move(move) for move in verdict.moves]), "<!-- -->"]
-    return "\n\n".join(filter(None, [*parts, bullets(verdict.notes)])) + "\n"
+    return "\n\n".join(filter(None, [*parts, bullets(_remarks(verdict))])) + "\n"
 
 
 def as_junit(verdict: Verdict) -> str:
@@ -59,6 +62,15 @@ def as_junit(verdict: Verdict) -> str:
             element.text = "\n".join(map(visible, details.split("\n")))
     ElementTree.indent(root)
     return ElementTree.tostring(root, "unicode") + "\n"
+
+
+def check_output_name(path: Path) -> None:
+    if path.suffix.lower() in (".json", ".jsonl", ".toml"):
+        raise InputError(f"{path} is named as baselines and results are. End it in .md or .xml.")
+
+
+def _remarks(verdict: Verdict) -> list[str]:
+    return [*(f"Not gated. {line}" for line in verdict.ungated), *verdict.notes]
 
 
 def _shown(verdict: Verdict) -> list[Finding]:

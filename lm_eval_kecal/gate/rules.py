@@ -9,6 +9,7 @@ from typing import Any
 
 from lm_eval_kecal.errors import InputError, unknown
 from lm_eval_kecal.files import read_bytes
+from lm_eval_kecal.results import Task
 
 # 1 if a rise is worse, and -1 if a fall is. `mcs` stands for |MCS|.
 _WORSE = {"acc": -1, "ece": 1, "ace": 1, "mcs": 1}
@@ -29,6 +30,10 @@ class Rule:
     # A project's file serves many checks, so not every run need have what it names.
     from_file: bool = False
 
+    def covers(self, task: Task) -> bool:
+        """`counterfact` stands for its family here, as it does in --tasks."""
+        return self.task in (None, task.name, task.has_facts and task.name.partition("_")[0])
+
 
 @dataclass(frozen=True)
 class Rules:
@@ -37,9 +42,10 @@ class Rules:
 
     @classmethod
     def of_project(cls, folder: Path) -> "Rules":
-        """From the nearest pyproject.toml at or above `folder`."""
+        """From the nearest pyproject.toml at or above `folder` that has any."""
         files = (own / "pyproject.toml" for own in (folder, *folder.parents))
-        return next((cls.of_file(file) for file in files if file.is_file()), cls())
+        found = (cls.of_file(file) for file in files if file.is_file())
+        return next((one for one in found if one.rules), cls())
 
     @classmethod
     def of_file(cls, path: Path) -> "Rules":
@@ -75,9 +81,9 @@ class Rules:
         ]
         return Rules(self.rules + sorted(given, key=lambda rule: rule.task is not None))
 
-    def find(self, kind: str, task: str, metric: str) -> float | None:
-        own = (r for r in self.rules[::-1] if (r.kind, r.metric) == (kind, metric))
-        return next((rule.value for rule in own if rule.task in (None, task)), None)
+    def find(self, kind: str, task: Task, metric: str) -> float | None:
+        own = (r for r in self.rules[::-1] if (r.kind, r.metric) == (kind, metric + task.suffix))
+        return next((rule.value for rule in own if rule.covers(task)), None)
 
 
 def _table(value: Any, name: str, keys: tuple[str, ...] | None = None) -> Mapping[str, Any]:

@@ -3,19 +3,24 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 
 import numpy as np
 
+from lm_eval_kecal.choices import NOT_FINITE
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.gate.baseline import DIGITS, Baseline, Sample, sample_keys
-from lm_eval_kecal.gate.noise import Noise
+from lm_eval_kecal.gate.noise import FULL, Noise
 from lm_eval_kecal.gate.rules import WORSE, Rules
 from lm_eval_kecal.intervals import Estimate
 from lm_eval_kecal.report.measures import differences
 from lm_eval_kecal.results import Outcomes, Run, Task
+from lm_eval_kecal.results.choice_tasks import NO_SAMPLES
 from lm_eval_kecal.results.runs import Question
 
 MOVES_SHOWN = 5
+# How alike two names must be for one to pass as a misspelling of the other.
+SLIP = 0.87
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,8 @@ class Verdict:
     findings: list[Finding] = field(default_factory=list)
     moves: list[Move] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    # Why some of the run's tasks, such as those of generation, cannot be judged.
+    ungated: list[str] = field(default_factory=list)
     updated: bool = False
 
     @property
@@ -71,6 +78,9 @@ def judge(old: Baseline, new: Baseline, run: Run, rules: Rules, name: str) -> Ve
         else:
             verdict.missing.append(f"{key} is not in the baseline.")
     _account_for_rules(verdict, rules, run)
+    _account_for_tasks(verdict, run)
+    if Noise.between(old.made_with.get("dtype"), new.made_with.get("dtype")) is not FULL:
+        verdict.notes.append("Not both runs are known to be in float32, so more noise is allowed.")
     return verdict
 
 
@@ -102,14 +112,21 @@ def _refuse_another_measurement(old: Baseline, new: Baseline, task: Task) -> Non
 
 def _account_for_rules(verdict: Verdict, rules: Rules, run: Run) -> None:
     """A rule with a slip in it would otherwise guard nothing."""
-    judged = {(own, f.metric) for f in verdict.findings for own in (f.task, None)}
-    tasks = {task.name for task in run.tasks.values()}
+    judged = {(finding.task, finding.metric) for finding in verdict.findings}
     for rule in rules.rules:
-        if (rule.task, rule.metric) not in judged:
+        covered = [task.name for task in run.tasks.values() if rule.covers(task)]
+        if judged.isdisjoint((name, rule.metric) for name in covered):
             where = f" on {rule.task}" if rule.task else ""
             line = f"{rule.metric}{where} is in {rule.kind}, but was not measured."
-            binding = not rule.from_file or rule.task in tasks
-            (verdict.missing if binding else verdict.notes).append(line)
+            # arc_challenge is another task, where arc_eazy is a slip.
+            meant = rule.task and (covered or get_close_matches(rule.task, run.tasks, cutoff=SLIP))
+            (verdict.missing if meant or not rule.from_file else verdict.notes).append(line)
+
+
+def _account_for_tasks(verdict: Verdict, run: Run) -> None:
+    for line in run.left_out:
+        broken = NOT_FINITE in line or NO_SAMPLES in line
+        (verdict.missing if broken else verdict.ungated).append(line)
 
 
 class _Pair:
@@ -134,12 +151,12 @@ class _Pair:
     def judge(self, verdict: Verdict) -> None:
         failed_sides = set()
         for metric in WORSE:
-            values = [metrics.get(metric) for metrics in self.metrics]
-            if values[0] is None and not self._expected_in_baseline(metric):
-                values[0] = values[1] if self._rule("limits", metric) is not None else None
-                if values[0] is None:
-                    continue
-            old, new = (math.nan if value is None else value for value in values)
+            if not self._is_gated(metric):
+                continue
+            was, now = self.metrics
+            # A limit holds also where the baseline has nothing to compare.
+            was = was if metric in was or self._has_samples(metric) else now
+            old, new = (math.nan if (x := own.get(metric)) is None else x for own in (was, now))
             if not math.isfinite(old + new):
                 where = "this run" if math.isfinite(old) else "the baseline"
                 verdict.missing.append(f"{self.task.key} has no finite {metric} in {where}.")
@@ -150,14 +167,17 @@ class _Pair:
         for prefix in sorted(failed_sides & self.outcomes.keys()):
             verdict.moves += self._moves(prefix)
 
-    def _expected_in_baseline(self, metric: str) -> bool:
-        """Only the `pre_` metrics may be new: a baseline without an editor has none."""
-        if metric in self.metrics[0]:
-            return True
-        return metric in self.metrics[1] and _prefix(metric) in self.outcomes
+    def _is_gated(self, metric: str) -> bool:
+        was, now = self.metrics
+        limited = self._rule("limits", metric) is not None
+        return metric in was or (metric in now and (limited or self._has_samples(metric)))
+
+    def _has_samples(self, metric: str) -> bool:
+        """A baseline without an editor has none from before editing."""
+        return _prefix(metric) in self.outcomes
 
     def _rule(self, kind: str, metric: str) -> float | None:
-        return self.rules.find(kind, self.task.name, metric + self.task.suffix)
+        return self.rules.find(kind, self.task, metric)
 
     def _finding(self, metric: str, old: float, new: float) -> Finding:
         worse, plain = WORSE[metric], metric.removeprefix("pre_")

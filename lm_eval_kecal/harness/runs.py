@@ -27,7 +27,13 @@ def parse_model_args(texts: list[str]) -> dict[str, Any]:
 
 
 def load_model(name: str, model_args: dict[str, Any]) -> LM:
-    return get_model(name).create_from_arg_obj(model_args)
+    try:
+        back_end = get_model(name)
+    except (KeyError, ValueError):
+        raise InputError(
+            f"lm-eval has no back end {name!r}. A model's name or folder goes in pretrained=."
+        ) from None
+    return back_end.create_from_arg_obj(model_args)
 
 
 @dataclass(frozen=True)

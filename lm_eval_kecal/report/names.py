@@ -9,6 +9,7 @@ from typing import Any
 
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.results import Record, Run, Task
+from lm_eval_kecal.results.reading import SECRET_IN_URL
 
 Options = dict[str, str]
 
@@ -21,7 +22,6 @@ RECORDED = {"editor", "hparams", "facts", "train_facts", "mode", "edits", "confi
 SECRET = re.compile(
     r"key|secret|passw|auth|header|cookie|credential|(?<!bos_)(?<!eos_)(?<!end_)token$", re.I
 )
-SECRET_IN_URL = re.compile(r"(?<=://)[^/\s]*@|\?\S*=\S*")
 # These change a score only by rounding.
 INCIDENTAL = ("batch_size", "device")
 

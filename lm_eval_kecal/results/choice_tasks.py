@@ -189,4 +189,6 @@ class _Reader:
             possible = [top] if correct else [gold for gold in fitting if 0 <= gold < len(texts)]
             said, right = texts[top], texts[possible[0]] if len(possible) == 1 else None
         line = sample.line
-        return Question(self.name, line.doc_id, prompt, right, said, line.prompt_hash)
+        return Question(
+            self.name, line.doc_id, prompt, right, said, line.prompt_hash, target=str(line.target)
+        )

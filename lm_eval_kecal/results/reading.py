@@ -1,5 +1,6 @@
 """From paths to runs."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from lm_eval_kecal.results.omissions import Omissions
 from lm_eval_kecal.results.runs import Results, Run
 from lm_eval_kecal.results.search import find
 from lm_eval_kecal.results.stored import MAX_BINS, NotMeasuredError, ResultsFile
+
+SECRET_IN_URL = re.compile(r"(?<=://)[^/\s]*@|\?\S*=\S*")
 
 
 class NoCalibrationError(NotMeasuredError):
@@ -70,8 +73,9 @@ def read_run(file: ResultsFile, confidence: str | None = None, bins: int | None 
     if not tasks:
         return Results([], omissions.lines() or [f"{file.path} is left out: it has no task."])
     by_key = {task.key: task for task in tasks}
-    run = Run(file.path, file.time, _model(file), tasks[0].record, file.content.config, by_key)
-    return Results([run], omissions.lines())
+    lines, config = omissions.lines(), file.content.config
+    run = Run(file.path, file.time, _model(file), tasks[0].record, config, by_key, tuple(lines))
+    return Results([run], lines)
 
 
 def _model(file: ResultsFile) -> str:
@@ -80,7 +84,8 @@ def _model(file: ResultsFile) -> str:
     # Where no argument names the model, the harness makes a name up. An object's has many lines.
     values = given.values() if isinstance(given, dict) else [given]
     named = name and name.isprintable() and any(name in str(value) for value in values)
-    return str(config.get("pretrained") or (name if named else config.get("model")) or "unnamed")
+    model = config.get("pretrained") or (name if named else config.get("model")) or "unnamed"
+    return SECRET_IN_URL.sub("", str(model))
 
 
 def _order(run: Run) -> tuple[str, bool, str, str, int, str]:

@@ -64,6 +64,8 @@ class Question:
     prompt_hash: str | None = None
     # Of a fact: a hash that is the same in any file and at any place in it.
     identity: str | None = None
+    # Of a multiple-choice question: its answer key, as the harness logs it.
+    target: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,6 +148,8 @@ class Run:
     config: dict[str, Any]
     # By their `key`.
     tasks: dict[str, Task]
+    # One sentence for each reason why some of its tasks are not among them.
+    left_out: tuple[str, ...] = ()
 
     @property
     def editor(self) -> str | None:

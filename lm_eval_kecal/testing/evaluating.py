@@ -3,8 +3,10 @@
 import hashlib
 import json
 import os
+import random
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -51,11 +53,15 @@ class Evaluator:
         }
         if not options["tasks"]:
             raise InputError("tasks is empty. Name one, such as counterfact_paraphrase.")
-        tasks_folder = include_path and str(include_path)
+        if limit is not None and (type(limit) is not int or limit < 1):
+            raise InputError(f"limit must be a number of samples, not {limit!r}.")
+        # As an object it is never equal to another: its tasks may read any file.
+        tasks_folder = include_path and Path(include_path)
         folder = self._folder / _key(model, model_args, options, tasks_folder)
         with making(folder, "Give pytest another --basetemp."):
             if not folder.exists():
-                run = self._run(model, model_args, options, tasks_folder)
+                with _leaving_as_it_was(model_args.get("pretrained")):
+                    run = self._run(model, model_args, options, tasks_folder)
                 with replacing(folder) as partial:
                     run.save(partial)
         return read_one_run(folder)
@@ -67,7 +73,7 @@ class Evaluator:
 
         key = _key(options["tasks"], folder)
         if key not in self._tasks:
-            self._tasks = {key: Tasks(options["tasks"], folder)}
+            self._tasks = {key: Tasks(options["tasks"], folder and str(folder))}
         metadata = {"calibration": True}
         if model != MODEL_NAME and "bins" in model_args:
             model_args = dict(model_args)
@@ -93,8 +99,16 @@ class Evaluator:
         elif model in ("hf", "hf-auto", "huggingface"):
             import torch
 
-            device = "cuda" if torch.cuda.is_available() else "cpu"
-            loading = {"device": device, "batch_size": BATCH_SIZE} | loading
+            if "pretrained" not in loading:
+                raise InputError(f'model="{model}" needs pretrained=, a name, folder or model.')
+            # As edited-hf chooses them: float32 gives the sharpest gate.
+            gpu = torch.cuda.is_available() and loading.get("device") != "cpu"
+            chosen = (
+                {"device": "cuda", "dtype": "auto"}
+                if gpu
+                else {"device": "cpu", "dtype": "float32"}
+            )
+            loading = chosen | {"batch_size": BATCH_SIZE} | loading
         if (key := _key(model, loading)) not in self._loaded:
             self._loaded, self._unedited = {}, {}
             self._loaded[key] = load_model(model, loading)
@@ -102,6 +116,25 @@ class Evaluator:
         if arguments is not None:
             lm.experiment = arguments.experiment(lm.config, self._unedited)
         return lm
+
+
+@contextmanager
+def _leaving_as_it_was(pretrained: Any) -> Iterator[None]:
+    """The harness seeds every generator, and puts a model in evaluation mode."""
+    import numpy as np
+    import torch
+
+    states = random.getstate(), np.random.get_state()
+    modules = pretrained.modules() if isinstance(pretrained, torch.nn.Module) else ()
+    training = {module: module.training for module in modules}
+    try:
+        with torch.random.fork_rng(range(torch.cuda.device_count())):
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        for module, was in training.items():
+            module.training = was
 
 
 def _key(*inputs: Any) -> str:

@@ -46,6 +46,8 @@ class Kecal:
         self._item, self._evaluator, self._records = item, evaluator, records
         # The nearest marker last, so that it wins.
         self._markers = [marker.kwargs for marker in item.iter_markers("kecal")][::-1]
+        if any(marker.args for marker in item.iter_markers("kecal")):
+            pytest.fail('Name the marker\'s arguments: kecal(limits={"acc": 0.9}).', pytrace=False)
         self._checked: set[Path] = set()
 
     def evaluate(self, tasks: Any = None, **arguments: Any) -> Evaluation:
@@ -63,6 +65,7 @@ class Kecal:
     def check(
         self,
         results: Evaluation,
+        *,
         name: str | None = None,
         tolerance: Mapping[str, float] | None = None,
         limits: Mapping[str, float] | None = None,
@@ -97,8 +100,9 @@ class Kecal:
         """In a folder named after the test's file, beside it."""
         item = self._item
         classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
-        whole = ".".join([*classes, item.name, *filter(None, [name])])
+        whole = ".".join([*classes, item.name, *([] if name is None else [str(name)])])
         safe = re.sub(r"[^\w.\[\]=,-]", "_", whole, flags=re.ASCII)[:LONGEST_NAME]
-        if safe != whole:
+        # Some file systems take [A] and [a] for one name.
+        if safe != whole or re.search(r"\[.*[A-Z]", whole):
             safe += "-" + hashlib.sha256(whole.encode()).hexdigest()[:8]
         return item.path.with_suffix("") / f"{safe}.json"

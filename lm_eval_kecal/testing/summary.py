@@ -7,15 +7,29 @@ import pytest
 
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.files import replacing
+from lm_eval_kecal.gate.outputs import check_output_name
 from lm_eval_kecal.report import build_report, write
 from lm_eval_kecal.report.outputs import check_suffix
+from lm_eval_kecal.report.pages import markdown_text
+from lm_eval_kecal.report.text import visible
 
 
-def check_report_name(name: str) -> None:
+def check_names(report: str | None, summary: str | None) -> None:
     try:
-        check_suffix(Path(name))
+        if report:
+            check_suffix(Path(report))
+        if summary:
+            check_output_name(Path(summary))
+        if report == summary:
+            raise InputError("--kecal-report and --kecal-summary need a file each.")
     except InputError as error:
-        raise pytest.UsageError(f"--kecal-report: {error}") from None
+        raise pytest.UsageError(str(error)) from None
+
+
+def failure_outside_a_check(test: str) -> dict[str, Any]:
+    """Without it, a summary would list only what passed."""
+    text = f"FAILED outside a check: {visible(test)}"
+    return {"passed": False, "text": text, "markdown": f"### {markdown_text(text)}\n"}
 
 
 def summarise(records: list[dict[str, Any]], session: pytest.Session) -> list[str]:
