@@ -32,6 +32,7 @@ def joint_edit(
     mode: str,
 ) -> Edit:
     """In `batch` each fact is fitted on the base model, and in `sequential` on the edits so far."""
+    editor.prepare(decoder, training)
     joint = NO_EDIT
     if mode == "batch" or not editor.changes_weights:
         size = editor.facts_at_once or len(facts)
@@ -39,11 +40,10 @@ def joint_edit(
             part = editor.fit_together(decoder, facts[start : start + size], training)
             joint = replace(part, deltas=summed([joint, part], decoder.device))
         return joint
-    editor.prepare(decoder, training)
     with progress_bar("Editing in sequence", len(facts)) as bar, without_progress_bars():
         for fact in facts:
             with applied(decoder.model, [joint]):
-                (edit,) = editor.fit(decoder, [fact], training)
+                edit = editor.fit_together(decoder, [fact], training)
             joint = Edit(summed([joint, edit], decoder.device))
             bar.update()
     return joint

@@ -4,7 +4,11 @@ import pytest
 import tiny
 import torch
 
+from lm_eval_kecal import likelihoods
+from lm_eval_kecal.edit import applied
 from lm_eval_kecal.editors import make_editor
+from lm_eval_kecal.joint import joint_edit
+from lm_eval_kecal.likelihoods import Continuation
 from lm_eval_kecal.scoring import Probe, score
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -40,6 +44,19 @@ def test_cuda_agrees_with_the_cpu_at_any_batch_size(kind, editor):
     for batch_size in (2, None):
         on_gpu = loglikelihoods(tiny.model(kind).cuda(), *editor, batch_size=batch_size)
         torch.testing.assert_close(on_gpu, expected, atol=1e-2, rtol=0)
+
+
+@pytest.mark.parametrize("mode", ["batch", "sequential"])
+def test_a_joint_edit_on_cuda_scores_as_on_the_cpu(mode):
+    def scores(model):
+        with tiny.decoder(model) as decoder:
+            editor = make_editor("mend", decoder.architecture, tiny.MEND)
+            edit = joint_edit(editor, decoder, FACTS, tiny.DEMO_TRAINING.facts, mode)
+            texts = [Continuation(tuple(decoder.tokenizer.encode(f.prompt)), 2) for f in FACTS]
+            with applied(model, [edit]):
+                return [value for value, _ in likelihoods.loglikelihoods(decoder, texts)]
+
+    assert scores(tiny.model().cuda()) == pytest.approx(scores(tiny.model()), abs=1e-2)
 
 
 @pytest.mark.parametrize("kind", tiny.DENSE)

@@ -1,5 +1,7 @@
 """Many edits in one model, and tasks without facts on that model."""
 
+from dataclasses import replace
+
 import plain
 import pytest
 import stock_tasks
@@ -11,8 +13,10 @@ from lm_eval import simple_evaluate
 from lm_eval.models.huggingface import HFLM
 from peft import PromptTuningConfig, get_peft_model
 
+from lm_eval_kecal.collapse import perplexity_ratios
 from lm_eval_kecal.edit import Edit, LowRank, summed
 from lm_eval_kecal.editors import make_editor
+from lm_eval_kecal.editors.covariance import FACT_WEIGHT, KeyCovariance
 from lm_eval_kecal.engine.packing import Pack, Span
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.facts import demo_prose
@@ -20,15 +24,18 @@ from lm_eval_kecal.harness.lead import Lead
 from lm_eval_kecal.harness.model import EditedLM
 from lm_eval_kecal.joint import joint_edit
 from lm_eval_kecal.likelihoods import Continuation, loglikelihoods
+from lm_eval_kecal.scoring import Probe, score
 
 FACTS, TRAINING = tiny.DEMO.facts[:3], tiny.DEMO_TRAINING.facts
 ORIGINAL = "counterfact_original"
+# Its edits take nothing from each other but the model that they are fitted on.
+PLAIN_ROME = {"editor.variant": "r-rome"}
 TOKENIZER = tiny.tokenizer("pieces")
 STOCK = [stock_tasks.generation(), stock_tasks.task(), stock_tasks.perplexity(demo_prose()[:900])]
 
 
 def fit(model, name, facts, mode=None, **settings):
-    settings = {"rome": {"steps": 4}, "mend": tiny.MEND}[name] | settings
+    settings = {"rome": {"steps": 4, "variant": "r-rome"}, "mend": tiny.MEND}[name] | settings
     with tiny.decoder(model, "pieces") as decoder:
         editor = make_editor(name, decoder.architecture, settings)
         if mode is None:
@@ -87,7 +94,7 @@ def test_sequences_that_share_beginnings_score_as_they_do_alone(kind):
 @pytest.mark.parametrize("mode", ["batch", "sequential"])
 def test_every_kind_of_task_runs_as_under_hf_on_the_merged_model(evaluate, task_manager, mode):
     window = {"max_length": 48}
-    ours = evaluate({"mode": mode, "edits": 3} | window, tasks=STOCK, limit=6)
+    ours = evaluate(PLAIN_ROME | {"mode": mode, "edits": 3} | window, tasks=STOCK, limit=6)
 
     def stock(model):
         lm = HFLM(model, tokenizer=TOKENIZER, **window)
@@ -113,6 +120,44 @@ def test_the_two_modes_make_different_models():
         plain.next_log_probs(one_by_one(m), tokens) for m in ("batch", "sequential")
     )
     assert (batch - sequential).abs().max() > 0.01
+
+
+def test_adding_facts_to_the_key_covariance_equals_inverting_it_anew():
+    texts = [TOKENIZER.encode(fact.prompt) for fact in FACTS]
+    with tiny.decoder(style="pieces") as decoder:
+        covariance = KeyCovariance(decoder, layer=1, seed=0)
+        moment = torch.linalg.inv(covariance.inverse)
+        for text in texts:
+            covariance.add(decoder, [text])
+            keys = decoder.trace(Pack([Span(text)], decoder.device), 1).keys[1:].double()
+            moment += FACT_WEIGHT * keys.T @ keys
+    torch.testing.assert_close(
+        covariance.inverse @ moment, torch.eye(64).double(), atol=1e-6, rtol=0
+    )
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "opt/350m", "llama"])
+@pytest.mark.parametrize("mode", ["batch", "sequential"])
+def test_an_earlier_edit_does_not_raise_a_later_ones_limit(kind, mode):
+    fact, model = FACTS[0], tiny.model(kind)
+    facts = [replace(fact, target_new=answer) for answer in ("the", "of", "sea")]
+    (delta,) = fit(model, "rome", facts, mode, variant="guarded", lr=100).deltas.values()
+    (alone,) = fit(model, "rome", facts[:1], variant="guarded", lr=100)[0].deltas.values()
+    assert delta.values.norm(dim=1).tolist() == pytest.approx(
+        [alone.values.norm().item()] * 3, 1e-4
+    )
+
+
+def test_ten_edits_in_a_row_hold_on_gpt2(real_decoder, monkeypatch):
+    monkeypatch.setattr("lm_eval_kecal.editors.covariance.TOKENS_PER_UNIT", 1)
+    facts = tiny.DEMO.facts[:10]
+    with real_decoder("openai-community/gpt2") as decoder:
+        edit = joint_edit(
+            make_editor("rome", decoder.architecture), decoder, facts, (), "sequential"
+        )
+        scores = score(decoder, [Probe(f.prompt, f" {f.target_new}", edit) for f in facts], False)
+        assert sum(one.is_greedy for one in scores) >= 9
+        assert perplexity_ratios(decoder, [edit])[0] < 2
 
 
 def test_sequential_mend_reads_each_gradient_on_the_edited_model():
@@ -141,7 +186,7 @@ def test_sequential_mend_reads_each_gradient_on_the_edited_model():
 )
 def test_facts_are_scored_after_the_last_edit(evaluate, arguments, options, edited, scored):
     tasks = [stock_tasks.generation(), ORIGINAL]
-    results = evaluate({"mode": "sequential"} | arguments, tasks=tasks, **options)
+    results = evaluate(PLAIN_ROME | {"mode": "sequential"} | arguments, tasks=tasks, **options)
     model = one_by_one("sequential", [tiny.DEMO.facts[index] for index in edited])
     expected = [
         plain.loglikelihood(model, TOKENIZER, fact.prompt, f" {fact.target_new}")

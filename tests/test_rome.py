@@ -10,7 +10,7 @@ import torch
 from lm_eval_kecal.collapse import PERPLEXITY_RATIO_LIMIT, perplexity_ratios
 from lm_eval_kecal.editors import make_editor
 from lm_eval_kecal.editors.rome.prompts import OPENINGS, generate_templates
-from lm_eval_kecal.editors.rome.start import _over_covariance
+from lm_eval_kecal.editors.rome.start import RIDGE, _over_covariance
 from lm_eval_kecal.errors import InputError, NumericsError
 from lm_eval_kecal.facts import Fact, load_facts
 from lm_eval_kecal.scoring import Probe, score
@@ -42,11 +42,15 @@ def test_the_packed_search_makes_the_edit_of_the_plain_one(kind, variant):
         torch.testing.assert_close(edit.deltas[rome.module].values[0], value, atol=2e-3, rtol=1e-3)
 
 
-def test_the_key_is_multiplied_by_the_inverse_covariance():
+@pytest.mark.parametrize("background", [False, True])
+def test_the_key_is_multiplied_by_the_inverse_covariance(background):
     torch.manual_seed(0)
-    key, others, ridge = torch.randn(12), torch.randn(5, 12), torch.tensor(0.3)
-    expected = ridge * torch.linalg.solve(others.T @ others + ridge * torch.eye(12), key)
-    torch.testing.assert_close(_over_covariance(key, others, ridge), expected, atol=1e-4, rtol=0)
+    keys, others, text = (torch.randn(rows, 12).double() for rows in (3, 5, 40))
+    base = text.T @ text if background else torch.eye(12).double()
+    ridge = RIDGE * (keys @ base.inverse() * keys).sum(1).median()
+    expected = ridge * torch.linalg.solve(others.T @ others + ridge * base, keys.mean(0))
+    ours = _over_covariance(keys, others, base.inverse() if background else None)
+    torch.testing.assert_close(ours, expected.float())
 
 
 def test_an_easyedit_file_gives_easyedits_edit(real_decoder, knowedit, reference_hparams):

@@ -71,11 +71,11 @@ class Editor(ABC, Generic[OwnSettings]):
     def fit_together(
         self, decoder: Decoder, facts: Sequence[Fact], training: Sequence[Fact] = ()
     ) -> Edit:
-        """One edit that holds all the facts."""
+        """One edit that holds all the facts. Calls since `prepare` may be for the same model."""
         return Edit(summed(self.fit(decoder, facts, training), decoder.device))
 
     def prepare(self, decoder: Decoder, training: Sequence[Fact]) -> None:
-        """What `fit` must learn from the base model, before other edits lie over it."""
+        """Before many facts go into one model: what `fit` must learn from the base model."""
 
     def describe_training(self) -> dict[str, Any] | None:
         """Which trained editor the last `fit` used, for the results."""

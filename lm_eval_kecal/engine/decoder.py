@@ -104,7 +104,7 @@ class Decoder:
         if edits:
             by_span = torch.tensor([distinct[edit] for edit in edits])
             owners = by_span.repeat_interleave(torch.tensor(pack.lengths))
-        with applied(self.model, list(distinct), owners), self._autocast():
+        with applied(self.model, list(distinct), owners), self.autocast():
             output = self.parts.body(
                 input_ids=pack.tokens[None],
                 position_ids=pack.positions[None],
@@ -115,7 +115,7 @@ class Decoder:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """In float32, whatever the model's dtype."""
-        with self._autocast():
+        with self.autocast():
             return self.parts.head(hidden).to(self.device, torch.float32)
 
     def read(
@@ -158,6 +158,6 @@ class Decoder:
         with swapped(forwards):
             yield
 
-    def _autocast(self) -> AbstractContextManager[Any]:
+    def autocast(self) -> AbstractContextManager[Any]:
         dtype = self._autocast_dtype
         return torch.autocast(self.device.type, dtype, enabled=dtype is not None)

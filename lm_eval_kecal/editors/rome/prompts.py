@@ -7,8 +7,7 @@ from typing import NamedTuple
 import torch
 
 from lm_eval_kecal.engine.decoder import Decoder
-from lm_eval_kecal.engine.memory import Memory
-from lm_eval_kecal.engine.packing import Pack, Span
+from lm_eval_kecal.engine.sampling import sample_texts
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.facts import Fact
 
@@ -65,17 +64,8 @@ def generate_templates(decoder: Decoder, shapes: Sequence[tuple[int, int]], seed
     tokenizer = decoder.tokenizer
     templates = ["{}"]
     for length, count in shapes:
-        texts = [tokenizer.encode(OPENINGS[index % len(OPENINGS)]) for index in range(count)]
-        memory, spans = Memory(), [Span(list(text)) for text in texts]
-        for _ in range(length - min(map(len, texts))):
-            pack = Pack(spans, decoder.device, memory, remember=True)
-            last = decoder.hidden(pack)[[end - 1 for end in pack.starts[1:]]]
-            logits, candidates = (x.cpu() for x in decoder.logits(last).topk(TOP_K))
-            drawn = candidates.gather(1, logits.softmax(-1).multinomial(1, generator=random))
-            spans = [Span(*pair) for pair in zip(drawn.tolist(), pack.slots, strict=True)]
-            for text, span in zip(texts, spans, strict=True):
-                text += span.tokens
-        for text in texts:
-            context = tokenizer.backend.decode(text[:length], skip_special_tokens=True)
+        openings = [tokenizer.encode(OPENINGS[index % len(OPENINGS)]) for index in range(count)]
+        for text in sample_texts(decoder, openings, length, TOP_K, random):
+            context = tokenizer.backend.decode(text, skip_special_tokens=True)
             templates.append(context.replace("{", "").replace("}", "") + ". {}")
     return templates

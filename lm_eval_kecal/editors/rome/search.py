@@ -28,7 +28,10 @@ SURELY_GREEDY = math.log(2)
 
 
 def search_values(
-    decoder: Decoder, facts: Sequence[Prompts], settings: RomeSettings
+    decoder: Decoder,
+    facts: Sequence[Prompts],
+    settings: RomeSettings,
+    inverse_covariance: Tensor | None = None,
 ) -> Iterator[Search]:
     """Yield each fact's search as it ends. Its place in the batch goes to a waiting fact."""
     budget, start_budget = decoder.budget("fit"), decoder.budget("score")
@@ -46,7 +49,11 @@ def search_values(
             if not ready:
                 arrivals = next(start_budget.batches(waiting, lambda prompts: prompts.all_tokens))
                 ready += start_searches(
-                    decoder, [waiting.popleft() for _ in arrivals], settings, memory
+                    decoder,
+                    [waiting.popleft() for _ in arrivals],
+                    settings,
+                    memory,
+                    inverse_covariance,
                 )
             active.append(ready.popleft())
         if batch is None or batch.searches != active:

@@ -1,7 +1,7 @@
 """What ROME takes from the unedited model before its search: the key, and all that stays fixed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -39,18 +39,28 @@ class Search:
 
 
 def start_searches(
-    decoder: Decoder, facts: Sequence[Prompts], settings: RomeSettings, memory: Memory
+    decoder: Decoder,
+    facts: Sequence[Prompts],
+    settings: RomeSettings,
+    memory: Memory,
+    inverse_covariance: Tensor | None,
 ) -> list[Search]:
     """Leaves the tokens before each subject's last in `memory`."""
     spans = [Span(row.tokens) for prompts in facts for row in prompts.rows]
     pack = Pack(spans, decoder.device, memory, remember=True)
     trace = decoder.trace(pack, settings.layer)
+    if inverse_covariance is not None:
+        # Without earlier edits, which `forward` skips. Or each would raise the next one's limit.
+        matrix = decoder.model.get_submodule(decoder.architecture.mlp_output(settings.layer))
+        with decoder.autocast():
+            keys = trace.keys.to(next(matrix.parameters()).device)
+            trace = replace(trace, values=matrix.forward(keys).to(decoder.device))
     places = iter(zip(pack.starts, pack.slots, strict=False))
     by_fact = [[next(places) for _ in prompts.rows] for prompts in facts]
     last_tokens = [start + len(slots) - 1 for *_, (start, slots) in by_fact]
     essences = decoder.logits(trace.hidden[last_tokens]).log_softmax(-1)
     return [
-        _start(prompts, own, essence, trace, settings.variant, memory)
+        _start(prompts, own, essence, trace, settings.variant, memory, inverse_covariance)
         for prompts, own, essence in zip(facts, by_fact, essences, strict=True)
     ]
 
@@ -62,6 +72,7 @@ def _start(
     trace: MlpTrace,
     variant: str,
     memory: Memory,
+    inverse_covariance: Tensor | None,
 ) -> Search:
     spans, subjects = [], []
     earlier: list[int] = []
@@ -78,9 +89,7 @@ def _start(
     key = subject_keys.mean(0)
     value_norms = trace.values[subjects[:-1]].float().norm(dim=-1)
     if variant == "guarded":
-        u = _over_covariance(
-            key, trace.keys[earlier], RIDGE * subject_keys.square().sum(1).median()
-        )
+        u = _over_covariance(subject_keys, trace.keys[earlier], inverse_covariance)
         direction = u / (key @ u)
         # The search sees the edit as it will act, on the tokens after the subject too.
         shares = trace.keys[live].float() @ direction
@@ -102,10 +111,14 @@ def _start(
     )
 
 
-def _over_covariance(key: Tensor, others: Tensor, ridge: Tensor) -> Tensor:
-    """The paper's C⁻¹k up to scale, for C = othersᵀ others + ridge · I, by Woodbury's identity."""
-    others, precise = others.double(), key.double()
-    gram = others @ others.T
-    gram.diagonal().add_(ridge)
-    weights = torch.linalg.solve_ex(gram, others @ precise).result
-    return (precise - others.T @ weights).float()
+def _over_covariance(subject_keys: Tensor, others: Tensor, inverse: Tensor | None) -> Tensor:
+    """The paper's C⁻¹k up to scale, by Woodbury's identity.
+
+    C is othersᵀ others + ridge · B, where B is the identity or has the given `inverse`.
+    """
+    own, others = subject_keys.double(), others.double()
+    own_over, others_over = (x if inverse is None else x @ inverse for x in (own, others))
+    gram = others_over @ others.T
+    gram.diagonal().add_(RIDGE * (own_over * own).sum(1).median())
+    weights = torch.linalg.solve_ex(gram, others_over @ own.mean(0)).result
+    return (own_over.mean(0) - others_over.T @ weights).float()
