@@ -60,7 +60,15 @@ class Editor(ABC, Generic[OwnSettings]):
         cls, hparams: Mapping[str, Any], architecture: Architecture
     ) -> dict[str, Any]:
         """Our settings for the edit that EasyEdit makes with `hparams`."""
-        return {ours: hparams[key] for key, ours in cls.easyedit_names.items() if key in hparams}
+        renamed = {ours: hparams[key] for key, ours in cls.easyedit_names.items() if key in hparams}
+        return renamed | cls.implied_by_easyedit(hparams, architecture)
+
+    @staticmethod
+    def implied_by_easyedit(
+        hparams: Mapping[str, Any], architecture: Architecture
+    ) -> dict[str, Any]:
+        """The settings that take more than a new name."""
+        return {}
 
     @abstractmethod
     def fit(

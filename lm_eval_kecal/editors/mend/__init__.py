@@ -33,6 +33,7 @@ class Mend(Editor[MendSettings]):
     facts_at_once = 512
     easyedit_names: ClassVar[Mapping[str, str]] = easyedit.NAMES
     easyedit_other_keys = easyedit.OTHER_KEYS
+    implied_by_easyedit = staticmethod(easyedit.implied_settings)
 
     def __init__(self, settings: MendSettings, architecture: Architecture) -> None:
         if settings.path is not None:
@@ -48,13 +49,6 @@ class Mend(Editor[MendSettings]):
         self.needs_training_facts = settings.path is None
         self._trained: stored.Trained | None = None
         self._made_for: tuple[object, ...] = ()
-
-    @classmethod
-    def from_easyedit(
-        cls, hparams: Mapping[str, Any], architecture: Architecture
-    ) -> dict[str, Any]:
-        renamed = super().from_easyedit(hparams, architecture)
-        return renamed | easyedit.implied_settings(hparams, architecture)
 
     def fit(
         self, decoder: Decoder, facts: Sequence[Fact], training: Sequence[Fact] = ()

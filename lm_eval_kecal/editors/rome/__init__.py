@@ -25,6 +25,7 @@ class Rome(Editor[RomeSettings]):
     changes_weights = True
     easyedit_names: ClassVar[Mapping[str, str]] = easyedit.NAMES
     easyedit_other_keys = easyedit.OTHER_KEYS
+    implied_by_easyedit = staticmethod(easyedit.implied_settings)
 
     def __init__(self, settings: RomeSettings, architecture: Architecture) -> None:
         super().__init__(settings, architecture)
@@ -40,13 +41,6 @@ class Rome(Editor[RomeSettings]):
     @classmethod
     def defaults(cls, architecture: Architecture) -> dict[str, Any]:
         return default_settings(architecture)
-
-    @classmethod
-    def from_easyedit(
-        cls, hparams: Mapping[str, Any], architecture: Architecture
-    ) -> dict[str, Any]:
-        renamed = super().from_easyedit(hparams, architecture)
-        return renamed | easyedit.implied_settings(hparams, architecture)
 
     def fit(
         self, decoder: Decoder, facts: Sequence[Fact], training: Sequence[Fact] = ()
