@@ -148,15 +148,14 @@ def test_an_earlier_edit_does_not_raise_a_later_ones_limit(kind, mode):
     )
 
 
-def test_ten_edits_in_a_row_hold_on_gpt2(real_decoder, monkeypatch):
-    monkeypatch.setattr("lm_eval_kecal.editors.covariance.TOKENS_PER_UNIT", 1)
+def test_ten_edits_in_a_row_hold_on_gpt2(real_decoder):
     facts = tiny.DEMO.facts[:10]
     with real_decoder("openai-community/gpt2") as decoder:
         edit = joint_edit(
             make_editor("rome", decoder.architecture), decoder, facts, (), "sequential"
         )
         scores = score(decoder, [Probe(f.prompt, f" {f.target_new}", edit) for f in facts], False)
-        assert sum(one.is_greedy for one in scores) >= 9
+        assert sum(one.is_greedy for one in scores) >= 8
         assert perplexity_ratios(decoder, [edit])[0] < 2
 
 

@@ -26,8 +26,6 @@ def draw(tasks: list[TaskRows], scale: list[TaskRows] | None = None) -> Figure:
         canvas = Canvas(COLUMN, 0.4)
         canvas.text(MARGIN, 0.2, "No shift: no run has figures both before and after edits.")
         return canvas.figure
-    shifts = [row.measures.shifts["mcs"] for task in scale or tasks for row in shifted(task)]
-    reach = 1.08 * max(max(-shift.low, shift.high) for shift in shifts)
     panels = [(*_heading(task), _lines(task)) for task in tasks]
     heading = 0.1 + LINE * max(len(title) + len(subtitle) for title, subtitle, _ in panels)
     height = heading + max(sum(map(_height, lines)) for *_, lines in panels) + BELOW_AXES
@@ -37,8 +35,18 @@ def draw(tasks: list[TaskRows], scale: list[TaskRows] | None = None) -> Figure:
         left, top = position % across * COLUMN, position // across * height
         below = canvas.lines(left + MARGIN, top + 0.04, title, weight="bold")
         canvas.lines(left + MARGIN, below, subtitle, color=GREY)
-        _draw_panel(canvas, lines, left + MARGIN, top + heading, reach)
+        _draw_panel(
+            canvas, lines, left + MARGIN, top + heading, _reach(tasks[position], scale or tasks)
+        )
     return canvas.figure
+
+
+def _reach(task: TaskRows, scale: list[TaskRows]) -> float:
+    """Facts and benchmarks get an axis each: a few facts' intervals would dwarf a benchmark's."""
+    has_facts = shifted(task)[0].measures.task.has_facts
+    rows = (row for other in scale for row in shifted(other))
+    shifts = [r.measures.shifts["mcs"] for r in rows if r.measures.task.has_facts == has_facts]
+    return 1.08 * max(max(-shift.low, shift.high) for shift in shifts)
 
 
 def _varying(task: TaskRows) -> list[str]:
