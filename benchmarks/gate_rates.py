@@ -2,7 +2,7 @@
 
     python benchmarks/gate_rates.py ARC_EASY_FOLDER
 
-Every run is a real evaluation of GPT-2. Baselines are in float32.
+Every run is a real evaluation, of GPT-2 unless told otherwise. Baselines are in float32.
 """
 
 import argparse
@@ -61,7 +61,7 @@ def losing(editor, places):
     return patch.object(EDITORS[editor], "fit", fit_and_lose)
 
 
-def main(data, folder):
+def main(data, folder, half_model):
     suites = {
         "rome": {"editor": "rome", "facts": demo_facts(folder)},
         "ike": {"editor": "ike", "facts": demo_facts(folder), "train_facts": "demo"},
@@ -75,7 +75,7 @@ def main(data, folder):
         # A new evaluator, which has no result to reuse.
         evaluator = Evaluator(folder / str(runs.total()))
         run = evaluator.evaluate(
-            **{"pretrained": GPT2, "dtype": "float32"} | suites[suite] | changes
+            **{"pretrained": half_model or GPT2, "dtype": "float32"} | suites[suite] | changes
         )
         verdict = gate.check(run, folder / f"{suite}.json", gate.Rules(), kind == "baseline", "")
         runs[kind] += 1
@@ -87,6 +87,14 @@ def main(data, folder):
         )
         return run
 
+    if half_model:
+        for suite in ("rome", "ike", "arc"):
+            trial("baseline", suite)
+            for batch in (2, 16):
+                trial("bfloat16", suite, f"batch {batch}", dtype="bfloat16", batch_size=batch)
+        print(f"bfloat16: the gate failed {alarms['bfloat16']} of {runs['bfloat16']}")
+        return
+
     baselines = {suite: trial("baseline", suite) for suite in suites}
     for suite, count in (("rome", 10), ("ike", 6), ("arc", 4)):
         for seed in range(count):
@@ -94,9 +102,6 @@ def main(data, folder):
             order = {} if suite == "arc" else {"facts": demo_facts(folder, seed)}
             label = f"batch {batch}, {threads} threads"
             trial("harmless", suite, label, threads, batch_size=batch, **order)
-    for suite in ("rome", "ike", "arc"):
-        for batch in (2, 16):
-            trial("bfloat16", suite, f"batch {batch}", dtype="bfloat16", batch_size=batch)
 
     for place in (0, 7):
         with losing("rome", {place}):
@@ -108,12 +113,14 @@ def main(data, folder):
     right = baselines["200"].tasks["counterfact_original"].after.correct.nonzero()[0].tolist()
     with losing("ike", set(random.Random(0).sample(right, 10))):
         trial("regression", "200", "ten edits lost")
-    for kind in ("harmless", "bfloat16", "regression"):
+    for kind in ("harmless", "regression"):
         print(f"{kind}: the gate failed {alarms[kind]} of {runs[kind]}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of ARC-Easy-validation.jsonl")
+    parser.add_argument("--bfloat16", metavar="MODEL", help="instead, rerun this model in bfloat16")
+    given = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
-        main(parser.parse_args().data, Path(temporary))
+        main(given.data, Path(temporary), given.bfloat16)
