@@ -13,7 +13,6 @@ import torch
 from common import load_decoder
 
 from lm_eval_kecal.editors import make_editor
-from lm_eval_kecal.editors.mend.factors import Text
 from lm_eval_kecal.engine.packing import Pack, Span
 from lm_eval_kecal.experiment import Experiment
 from lm_eval_kecal.facts import load_facts
@@ -51,7 +50,7 @@ def main():
         editor = make_editor(args.editor, decoder.architecture)
         edits = editor.fit(decoder, facts, Experiment(editor).training(fact_set))
         for name, own in probes.items():
-            pairs = [(e, Text.of(decoder, *p)) for e, p in zip(edits, own, strict=True) if p]
+            pairs = [(e, decoder.text(*p)) for e, p in zip(edits, own, strict=True) if p]
             kl, answer_kl, same = torch.tensor(list(movement(decoder, pairs))).mean(0)
             print(
                 f"{args.model} {args.editor}, {name} ({len(pairs)}): KL {kl:.3f}, "

@@ -17,7 +17,7 @@ from versus_easyedit import argument_parser, as_record, run_easyedit, run_ours
 
 from lm_eval_kecal.editors import make_editor
 from lm_eval_kecal.editors.mend import lessons, stored
-from lm_eval_kecal.editors.mend.factors import Site, Text
+from lm_eval_kecal.editors.mend.factors import Site
 from lm_eval_kecal.editors.mend.training import Trainer
 from lm_eval_kecal.facts import held_apart, load_facts, load_train_facts
 
@@ -119,7 +119,7 @@ def compare(args, folder):
         f"Editing plus scoring, s a fact: EasyEdit {slow:.3f}, ours {fast:.3f}, {slow / fast:.1f}x"
     )
     # Our gradient is that of the answer's whole loss, and EasyEdit's that of its mean.
-    short = [f for f in fact_set.facts if len(Text.of(decoder, f.prompt, f.target_new).answer) == 1]
+    short = [f for f in fact_set.facts if len(decoder.text(f.prompt, f.target_new).answer) == 1]
     short = short[:COMPARED_FACTS]
     unedited = run_ours(decoder, make_editor("none", architecture), fact_set, short)
     peer, ours, base = (torch.tensor(r["scores"])[..., 0] for r in (*both_tools(short), unedited))

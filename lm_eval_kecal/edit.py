@@ -1,12 +1,17 @@
 """An edit is a value that is laid over a model. The model's weights never change."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import MappingProxyType
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
+
+from lm_eval_kecal.engine.swapping import with_weights
+
+Part = TypeVar("Part")
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,15 +27,34 @@ class LowRank:
 
 
 @dataclass(frozen=True, eq=False)
+class Slots:
+    """Adds `relu(x @ keys.T + biases) @ values` to an MLP's output, where x enters the MLP."""
+
+    # The name of a module whose input is x.
+    reads: str
+    keys: Tensor  # (slots, width)
+    biases: Tensor  # (slots,)
+    values: Tensor  # (slots, width)
+
+    def firing(self, inputs: Tensor) -> Tensor:
+        return (inputs.to(self.keys) @ self.keys.T + self.biases).relu()
+
+
+@dataclass(frozen=True, eq=False)
 class Edit:
     # By module name.
     deltas: Mapping[str, LowRank] = field(default_factory=dict)
     # Text before the query: demonstrations, the most dispensable first, and then the prefix.
     demonstrations: tuple[str, ...] = ()
     prefix: str = ""
+    # By the name of the MLP's output matrix.
+    slots: Mapping[str, Slots] = field(default_factory=dict)
+    # Stand-ins for whole parameters, by name.
+    weights: Mapping[str, Tensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "deltas", MappingProxyType(dict(self.deltas)))
+        for name in ("deltas", "slots", "weights"):
+            object.__setattr__(self, name, MappingProxyType(dict(getattr(self, name))))
 
 
 NO_EDIT = Edit()
@@ -39,8 +63,7 @@ NO_EDIT = Edit()
 def summed(edits: Sequence[Edit], device: torch.device) -> dict[str, LowRank]:
     """The deltas that do what all of the edits' do together."""
     deltas = {}
-    for name in dict.fromkeys(name for edit in edits for name in edit.deltas):
-        own = [edit.deltas[name] for edit in edits if name in edit.deltas]
+    for name, own in _by_module(edit.deltas for edit in edits).items():
         keys = torch.cat([delta.keys.to(device) for delta in own])
         values = torch.cat([delta.values.to(device) for delta in own])
         # Past full rank, more rows would only cost more.
@@ -52,26 +75,57 @@ def summed(edits: Sequence[Edit], device: torch.device) -> dict[str, LowRank]:
     return deltas
 
 
+def combined(edits: Sequence[Edit], device: torch.device) -> Edit:
+    """One edit that does what all of them do. Of whole weights and of text, the last one's hold."""
+    slots = {}
+    for name, own in _by_module(edit.slots for edit in edits).items():
+        sides = zip(*((one.keys, one.biases, one.values) for one in own), strict=True)
+        slots[name] = Slots(own[0].reads, *map(_joined, sides))
+    weights = {name: weight for edit in edits for name, weight in edit.weights.items()}
+    return replace(edits[-1], deltas=summed(edits, device), slots=slots, weights=weights)
+
+
 @contextmanager
 def applied(
     model: nn.Module, edits: Sequence[Edit], owners: Tensor | None = None
 ) -> Iterator[None]:
-    """Lay the edits' deltas over `model`: one edit for all rows of a batch, or one for each.
+    """Lay the edits over `model`: one edit for all rows of a batch, or one for each.
 
     Where several edits share a row, `owners` gives each token's index into `edits`.
     """
     with ExitStack() as hooks:
-        for name in {name for edit in edits for name in edit.deltas}:
+        if any(edit.weights for edit in edits):
+            if len(set(edits)) > 1:
+                raise ValueError("An edit of whole weights shares a batch with no other.")
+            hooks.enter_context(with_weights(model, edits[0].weights))
+        for name in _by_module(edit.deltas for edit in edits):
             overlay = _Overlay([edit.deltas.get(name) for edit in edits], owners)
             hooks.enter_context(model.get_submodule(name).register_forward_hook(overlay))
+        for name, own in _by_module(edit.slots for edit in edits).items():
+            beside = _SlotOverlay([edit.slots.get(name) for edit in edits], owners)
+            reader = model.get_submodule(own[0].reads)
+            hooks.enter_context(reader.register_forward_pre_hook(beside.read))
+            hooks.enter_context(model.get_submodule(name).register_forward_hook(beside))
         yield
 
 
+def _by_module(tables: Iterable[Mapping[str, Part]]) -> dict[str, list[Part]]:
+    found: dict[str, list[Part]] = {}
+    for table in tables:
+        for name, part in table.items():
+            found.setdefault(name, []).append(part)
+    return found
+
+
+def _joined(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat(list(tensors)) if tensors[1:] else tensors[0]
+
+
 class _Overlay:
-    def __init__(self, deltas: Sequence[LowRank | None], owners: Tensor | None) -> None:
+    def __init__(self, deltas: Sequence[LowRank | Slots | None], owners: Tensor | None) -> None:
         present = {index: delta for index, delta in enumerate(deltas) if delta is not None}
         sides = zip(*((delta.keys, delta.values) for delta in present.values()), strict=True)
-        self.keys, self.values = (torch.cat(side) if side[1:] else side[0] for side in sides)
+        self.keys, self.values = map(_joined, sides)
         ranks = torch.tensor([len(delta.keys) for delta in present.values()])
         self.key_owners = torch.tensor(list(present)).repeat_interleave(ranks)
         self.edit_count = len(deltas)
@@ -79,12 +133,15 @@ class _Overlay:
 
     def __call__(self, module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
         device = output.device
-        tokens = inputs[0].flatten(0, -2).to(device, torch.float32)
         owners = self._row_owners(output) if self.owners is None else self.owners
         own = owners.to(device)[:, None] == self.key_owners.to(device)
         with torch.autocast(device.type, enabled=False):
-            change = torch.where(own, tokens @ self.keys.to(device).T, 0) @ self.values.to(device)
+            change = torch.where(own, self._weigh(inputs[0], device), 0) @ self.values.to(device)
         return (output + change.view(output.shape)).to(output.dtype)
+
+    def _weigh(self, inputs: Tensor, device: torch.device) -> Tensor:
+        """How much of each value each token gets."""
+        return inputs.flatten(0, -2).to(device, torch.float32) @ self.keys.to(device).T
 
     def _row_owners(self, output: Tensor) -> Tensor:
         # OPT flattens the batch before its MLP, so the rows are counted in tokens.
@@ -94,3 +151,15 @@ class _Overlay:
         ):
             raise ValueError(f"{self.edit_count} edits need a batch of {self.edit_count} rows.")
         return torch.arange(self.edit_count).repeat_interleave(tokens // self.edit_count)
+
+
+class _SlotOverlay(_Overlay):
+    def __init__(self, slots: Sequence[Slots | None], owners: Tensor | None) -> None:
+        super().__init__(slots, owners)
+        self.biases = _joined([one.biases for one in slots if one is not None])
+
+    def read(self, module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        self.entering = inputs[0]
+
+    def _weigh(self, inputs: Tensor, device: torch.device) -> Tensor:
+        return (super()._weigh(self.entering, device) + self.biases.to(device)).relu()

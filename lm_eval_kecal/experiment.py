@@ -4,17 +4,21 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from lm_eval_kecal.collapse import PERPLEXITY_RATIO_LIMIT, perplexity_ratios
 from lm_eval_kecal.edit import NO_EDIT, Edit
 from lm_eval_kecal.editors.base import Editor, NoEditor
+from lm_eval_kecal.editors.stored import Stored
 from lm_eval_kecal.engine.decoder import Decoder
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.facts import Fact, FactSet, held_apart, load_train_facts
+from lm_eval_kecal.facts.prose import Prose
 from lm_eval_kecal.joint import Joint, joint_edit
 from lm_eval_kecal.likelihoods import Continuation, loglikelihoods
-from lm_eval_kecal.scoring import CONFIDENCES, Probe, Score, score
+from lm_eval_kecal.progress import in_parts
+from lm_eval_kecal.scoring import CONFIDENCES, Decoding, Probe, Score, score
 
 # Of the record in a results file.
 FORMAT_VERSION = 1
@@ -35,6 +39,8 @@ class Question:
     answer: str
     edited: bool
     lead: str = ""
+    after: str = "."
+    decoding: Decoding = "length"
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,8 @@ class Experiment:
     mode: str = "single"
     # With a joint edit: take only this many facts, from the start of their file.
     edit_count: int | None = None
+    # For lm_ppl. None leaves it to the task.
+    text: Prose | None = None
     joint: Joint | None = field(default=None, init=False)
     _train_sets: dict[FactSet, FactSet] = field(default_factory=dict)
     _trained: dict[FactSet, dict[str, Any] | None] = field(default_factory=dict)
@@ -110,7 +118,7 @@ class Experiment:
             "editor": self.editor.name,
             "settings": self.editor.settings.model_dump(mode="json"),
             "mode": self.mode,
-            "edits": len(self.joint.facts) if self.joint else None,
+            "edits": self.joint and (self.editor.facts_held or len(self.joint.facts)),
             "collapsed": self._joint_collapsed,
             "confidence": self.confidence,
             "bins": self.bins,
@@ -136,6 +144,11 @@ class Experiment:
             joint.collapsed, joint.edit = self._collapsed(decoder, {edit: name}).get(edit), edit
         return joint.edit
 
+    def store(self, decoder: Decoder, output: Path | None) -> Stored:
+        assert self.facts is not None
+        facts, training = self.taken_from(self.facts), self._training_for_editor(self.facts)
+        return self.editor.store(decoder, facts, training, output)
+
     def answer(self, decoder: Decoder, questions: Sequence[Question]) -> list[Answer]:
         """Each fact's edit is fitted once, however many questions ask about it."""
         asked: dict[FactSet, dict[Fact, list[Question]]] = {}
@@ -145,8 +158,8 @@ class Experiment:
         for fact_set, by_fact in asked.items():
             groups = list(by_fact.values())
             size = (not self.is_joint and self.editor.facts_at_once) or len(groups)
-            for start in range(0, len(groups), size):
-                part = [question for group in groups[start : start + size] for question in group]
+            for some in in_parts(groups, size, f"Editing with {self.editor.name}"):
+                part = [question for group in some for question in group]
                 answers |= zip(part, self._answer_part(decoder, fact_set, part), strict=True)
         return [answers[question] for question in questions]
 
@@ -156,7 +169,14 @@ class Experiment:
         facts = list({question.fact: None for question in questions if question.edited})
         edits, collapsed = self._edits(decoder, fact_set, facts) if facts else ({}, {})
         probes = [
-            Probe(q.query, q.answer, edits[q.fact] if q.edited else NO_EDIT, q.lead)
+            Probe(
+                q.query,
+                q.answer,
+                edits[q.fact] if q.edited else NO_EDIT,
+                q.lead,
+                q.after,
+                q.decoding,
+            )
             for q in questions
         ]
         scores = self._sharing_unedited(

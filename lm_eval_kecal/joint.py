@@ -1,16 +1,14 @@
 """Many facts in one model: the modes `batch` and `sequential`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from lm_eval_kecal.edit import NO_EDIT, Edit, applied, summed
+from lm_eval_kecal.edit import NO_EDIT, Edit, applied, combined
 from lm_eval_kecal.editors.base import Editor
 from lm_eval_kecal.engine.decoder import Decoder
 from lm_eval_kecal.facts import Fact, FactSet
 from lm_eval_kecal.progress import progress_bar, without_progress_bars
-
-MODES = ("single", "batch", "sequential")
 
 
 @dataclass
@@ -33,17 +31,13 @@ def joint_edit(
 ) -> Edit:
     """In `batch` each fact is fitted on the base model, and in `sequential` on the edits so far."""
     editor.prepare(decoder, training)
-    joint = NO_EDIT
     if mode == "batch" or not editor.changes_weights:
-        size = editor.facts_at_once or len(facts)
-        for start in range(0, len(facts), size):
-            part = editor.fit_together(decoder, facts[start : start + size], training)
-            joint = replace(part, deltas=summed([joint, part], decoder.device))
-        return joint
+        return editor.fit_together(decoder, facts, training)
+    joint = NO_EDIT
     with progress_bar("Editing in sequence", len(facts)) as bar, without_progress_bars():
         for fact in facts:
             with applied(decoder.model, [joint]):
                 edit = editor.fit_together(decoder, [fact], training)
-            joint = Edit(summed([joint, edit], decoder.device))
+            joint = combined([joint, edit], decoder.device)
             bar.update()
     return joint

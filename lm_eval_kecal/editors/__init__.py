@@ -8,6 +8,8 @@ from pydantic import ValidationError
 
 from lm_eval_kecal.architectures import Architecture
 from lm_eval_kecal.editors.base import Editor, NoEditor
+from lm_eval_kecal.editors.calinet import CaliNet
+from lm_eval_kecal.editors.ft import FineTuning
 from lm_eval_kecal.editors.hparams import read_hparams
 from lm_eval_kecal.editors.ike import Ike
 from lm_eval_kecal.editors.mend import Mend
@@ -15,7 +17,7 @@ from lm_eval_kecal.editors.rome import Rome
 from lm_eval_kecal.errors import InputError, unknown
 
 EDITORS: dict[str, type[Editor[Any]]] = {
-    editor.name: editor for editor in (NoEditor, Rome, Ike, Mend)
+    editor.name: editor for editor in (NoEditor, Rome, Ike, Mend, CaliNet, FineTuning)
 }
 
 
@@ -33,6 +35,12 @@ def make_editor(
 ) -> Editor[Any]:
     """`settings` win over the `hparams` file, which wins over the model's defaults."""
     editor = editor_type(name)
+    if architecture.fills_blanks and not editor.fills_blanks_too:
+        able = ", ".join(other.name for other in EDITORS.values() if other.fills_blanks_too)
+        raise InputError(
+            f"editor={editor.name} needs a causal model, which {architecture.model_type} is not. "
+            f"Set editor= to one of {able}."
+        )
     editor.check_setting_names(settings or {})
     from_file = read_hparams(Path(hparams).expanduser(), editor, architecture) if hparams else {}
     try:

@@ -2,15 +2,20 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Generic, TypeVar
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, field_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from lm_eval_kecal.architectures import Architecture
-from lm_eval_kecal.edit import NO_EDIT, Edit, summed
+from lm_eval_kecal.edit import NO_EDIT, Edit, combined
+from lm_eval_kecal.editors.stored import Stored
 from lm_eval_kecal.engine.decoder import Decoder
-from lm_eval_kecal.errors import unknown
+from lm_eval_kecal.errors import InputError, unknown
 from lm_eval_kecal.facts import Fact
+from lm_eval_kecal.progress import in_parts
+
+MODES = ("single", "batch", "sequential")
 
 
 class Settings(BaseModel):
@@ -24,6 +29,16 @@ class Settings(BaseModel):
         return value
 
 
+class LayerSettings(Settings):
+    layer: Annotated[int, Field(ge=0)] | Literal["last"] = "last"
+
+    def layer_in(self, architecture: Architecture) -> int:
+        last = architecture.depth - 1
+        if self.layer != "last" and self.layer > last:
+            raise InputError(f"editor.layer={self.layer} does not exist. Choose from 0 to {last}.")
+        return last if self.layer == "last" else self.layer
+
+
 OwnSettings = TypeVar("OwnSettings", bound=Settings)
 
 
@@ -35,7 +50,12 @@ class Editor(ABC, Generic[OwnSettings]):
     needs_training_facts = False
     changes_weights: ClassVar[bool] = False
     # Where edits are large, this many are fitted, scored and dropped before the next.
-    facts_at_once: ClassVar[int | None] = None
+    facts_at_once: int | None = None
+    fills_blanks_too: ClassVar[bool] = False
+    # How many facts its joint edit holds, where that is not the run's choice.
+    facts_held: int | None = None
+    # The first is the default.
+    modes: tuple[str, ...] = MODES
     # EasyEdit's names for our settings, and those of its keys that need no answer or another one.
     easyedit_names: ClassVar[Mapping[str, str]] = {}
     easyedit_other_keys: ClassVar[frozenset[str]] = frozenset()
@@ -80,7 +100,10 @@ class Editor(ABC, Generic[OwnSettings]):
         self, decoder: Decoder, facts: Sequence[Fact], training: Sequence[Fact] = ()
     ) -> Edit:
         """One edit that holds all the facts. Calls since `prepare` may be for the same model."""
-        return Edit(summed(self.fit(decoder, facts, training), decoder.device))
+        joint = NO_EDIT
+        for part in in_parts(facts, self.facts_at_once or len(facts), "Editing"):
+            joint = combined([joint, *self.fit(decoder, part, training)], decoder.device)
+        return joint
 
     def prepare(self, decoder: Decoder, training: Sequence[Fact]) -> None:
         """Before many facts go into one model: what `fit` must learn from the base model."""
@@ -89,9 +112,16 @@ class Editor(ABC, Generic[OwnSettings]):
         """Which trained editor the last `fit` used, for the results."""
         return None
 
+    def store(
+        self, decoder: Decoder, facts: Sequence[Fact], training: Sequence[Fact], output: Path | None
+    ) -> Stored:
+        """Trains, and writes the file that `editor.path` loads."""
+        raise InputError(f"editor={self.name} has nothing to train and store.")
+
 
 class NoEditor(Editor[Settings]):
     name = "none"
+    fills_blanks_too = True
     settings_type = Settings
 
     def fit(

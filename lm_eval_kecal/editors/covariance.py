@@ -1,6 +1,7 @@
 """The keys that an edit is to leave alone, as the inverse of their second moment."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -24,23 +25,29 @@ RIDGE = 0.01
 FACT_WEIGHT = 10
 
 
+def own_texts(decoder: Decoder, seed: int) -> Iterator[list[list[int]]]:
+    """Endless batches of what the model writes."""
+    openings = [decoder.tokenizer.encode(opening) for opening in OPENINGS]
+    starts = openings * (TEXTS_AT_ONCE // len(openings))
+    length = min(TEXT_LENGTH + 1, decoder.max_length)
+    random = torch.Generator().manual_seed(seed)
+    while True:
+        yield sample_texts(decoder, starts, length, TOP_K, random)
+
+
 class KeyCovariance:
     """Starts from text that the model writes itself, so it needs no corpus."""
 
     def __init__(self, decoder: Decoder, layer: int, seed: int) -> None:
         self._layer = layer
-        openings = [decoder.tokenizer.encode(opening) for opening in OPENINGS]
-        width = self._keys(decoder, openings).shape[1]
+        width = self._keys(decoder, [decoder.tokenizer.encode(OPENINGS[-1])]).shape[1]
         rounds = -(-TOKENS_PER_UNIT * width // (TEXT_LENGTH * TEXTS_AT_ONCE))
-        starts = openings * (TEXTS_AT_ONCE // len(openings))
-        length = min(TEXT_LENGTH + 1, decoder.max_length)
-        random = torch.Generator().manual_seed(seed)
         moment = torch.zeros(width, width, device=decoder.device)
-        with progress_bar("Writing text for key statistics", rounds * len(starts), "text") as bar:
-            for _ in range(rounds):
-                keys = self._keys(decoder, sample_texts(decoder, starts, length, TOP_K, random))
+        with progress_bar("Writing text for key statistics", rounds * TEXTS_AT_ONCE, "text") as bar:
+            for texts in islice(own_texts(decoder, seed), rounds):
+                keys = self._keys(decoder, texts)
                 moment.addmm_(keys.T, keys)
-                bar.update(len(starts))
+                bar.update(len(texts))
         moment.diagonal().add_(RIDGE * moment.diagonal().mean())
         self.inverse = torch.cholesky_inverse(torch.linalg.cholesky(moment.double()))
 

@@ -37,8 +37,19 @@ def faster_forwards(model: nn.Module) -> dict[nn.Module, Forward]:
             layer: Any = module
             if _onednn_has(layer.weight.dtype):
                 weight = layer.weight.T if type(module) is Conv1D else layer.weight
-                forwards[module] = _PackedLinear(weight, layer.bias)
+                packed = _PackedLinear(weight, layer.bias)
+                forwards[module] = partial(_unless_replaced, layer, layer.weight, packed)
     return forwards
+
+
+def frozen_linear(weight: Tensor, bias: Tensor | None) -> Forward:
+    if weight.device.type == "cpu" and _onednn_has(weight.dtype):
+        return _PackedLinear(weight, bias)
+    return partial(nn.functional.linear, weight=weight, bias=bias)
+
+
+def _unless_replaced(layer: Any, weight: Tensor, packed: Forward, x: Tensor) -> Tensor:
+    return packed(x) if layer.weight is weight else type(layer).forward(layer, x)
 
 
 def _onednn_has(dtype: torch.dtype) -> bool:

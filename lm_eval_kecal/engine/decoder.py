@@ -15,9 +15,10 @@ from lm_eval_kecal.architectures import Parts
 from lm_eval_kecal.edit import Edit, applied
 from lm_eval_kecal.engine.batching import Budget
 from lm_eval_kecal.engine.cpu_kernels import faster_forwards
-from lm_eval_kecal.engine.packing import ATTENTION, Pack
+from lm_eval_kecal.engine.packing import ATTENTION, Pack, Rows, Span
 from lm_eval_kecal.engine.swapping import Forward, swapped
-from lm_eval_kecal.engine.tokens import Tokenizer
+from lm_eval_kecal.engine.tokens import Text, Tokenizer
+from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.fingerprint import fingerprint
 
 # Not cuDNN, which builds a kernel for each new shape. Nearly every pack has new shapes.
@@ -26,8 +27,10 @@ SDPA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPB
 
 @dataclass(frozen=True)
 class MlpTrace:
-    """One MLP's output matrix at each token of a pack."""
+    """One MLP at each token of a pack. Keys enter its output matrix, and values leave it."""
 
+    # What enters the MLP.
+    inputs: Tensor
     keys: Tensor
     values: Tensor
     # The residual stream once the values are added.
@@ -67,12 +70,15 @@ class Decoder:
             for parameter in model.parameters():
                 undo.callback(parameter.requires_grad_, parameter.requires_grad)
                 parameter.requires_grad_(False)
-            undo.callback(model.set_attn_implementation, model.config._attn_implementation)
-            model.set_attn_implementation(ATTENTION)
+            self._set_attention(undo)
             if self._autocast_dtype is None:
                 undo.enter_context(swapped(faster_forwards(model)))
             self._undo = undo.pop_all()
         return self
+
+    def _set_attention(self, undo: ExitStack) -> None:
+        undo.callback(self.model.set_attn_implementation, self.model.config._attn_implementation)
+        self.model.set_attn_implementation(ATTENTION)
 
     def __exit__(self, *error: object) -> None:
         self._undo.close()
@@ -95,23 +101,62 @@ class Decoder:
     def budget(self, work: str) -> Budget:
         return Budget.fitting(self.model, work, self._batch_size)
 
-    def hidden(self, pack: Pack, edits: Sequence[Edit] = ()) -> Tensor:
+    def tokenise(self, query: str, answer: str, after: str = ".") -> Text:
+        """`answer` has its leading space. A causal model never sees what comes `after` it."""
+        context, own = self.tokenizer.encode_pair(query, answer)
+        return Text((context + own)[:-1], own)
+
+    def holds(self, text: Text) -> bool:
+        return max(len(text.tokens), len(text.source)) <= self.max_length
+
+    def text(self, prompt: str, answer: str, after: str = ".") -> Text:
+        """As an editor learns it."""
+        text = self.tokenise(prompt, f" {answer}", after)
+        if not self.holds(text):
+            raise InputError(
+                f"{prompt!r:.200} and its answer take {text.size} tokens, but the model's "
+                f"window holds {self.max_length}. Shorten the fact, or raise max_length."
+            )
+        return text
+
+    def encode(self, texts: Sequence[Text]) -> list[Any]:
+        """What `pack` needs of each text besides its tokens. A causal model needs nothing."""
+        return [None] * len(texts)
+
+    def pack(self, texts: Sequence[Text], encoded: Sequence[Any] | None = None) -> Rows:
+        return Pack([Span(text.tokens) for text in texts], self.device)
+
+    def hidden(self, pack: Rows, edits: Sequence[Edit] = ()) -> Tensor:
         """The last hidden state of each token. `edits` has one edit a span, if any."""
-        if self.model.config._attn_implementation != ATTENTION:
-            raise RuntimeError("Use the Decoder inside `with`, or packed sequences see each other.")
         distinct = {edit: index for index, edit in enumerate(dict.fromkeys(edits))}
         owners = None
         if edits:
             by_span = torch.tensor([distinct[edit] for edit in edits])
-            owners = by_span.repeat_interleave(torch.tensor(pack.lengths))
+            owners = by_span.repeat_interleave(torch.tensor(pack.footprints))
         with applied(self.model, list(distinct), owners), self.autocast():
-            output = self.parts.body(
-                input_ids=pack.tokens[None],
-                position_ids=pack.positions[None],
-                use_cache=False,
-                kecal_pack=pack,
-            )
-        return output.last_hidden_state.squeeze(0)
+            return pack.unpadded(self._run(pack))
+
+    def _run(self, pack: Any) -> Tensor:
+        if self.model.config._attn_implementation != ATTENTION:
+            raise RuntimeError("Use the Decoder inside `with`, or packed sequences see each other.")
+        output = self.parts.body(
+            input_ids=pack.tokens[None],
+            position_ids=pack.positions[None],
+            use_cache=False,
+            kecal_pack=pack,
+        )
+        return output.last_hidden_state
+
+    def closed(self, states: Tensor) -> Tensor:
+        """The hidden states that a block's output would give, were it the last block."""
+        with self.autocast():
+            for module in self.parts.closing:
+                states = module(states)
+        return states
+
+    def block_output(self, layer: int, residual: Tensor) -> Tensor:
+        norm = self.parts.closing_norm(layer)
+        return norm(residual) if norm else residual
 
     def logits(self, hidden: Tensor) -> Tensor:
         """In float32, whatever the model's dtype."""
@@ -131,32 +176,36 @@ class Decoder:
             readings += zip(*(column.tolist() for column in columns), strict=True)
         return readings
 
-    def trace(self, pack: Pack, layer: int) -> MlpTrace:
+    def trace(self, pack: Rows, layer: int) -> MlpTrace:
         seen: dict[str, Tensor] = {}
         matrix = self.model.get_submodule(self.architecture.mlp_output(layer))
+        reader = self.model.get_submodule(self.parts.mlp_input(layer))
         norm = self.parts.closing_norm(layer)
         with (
+            reader.register_forward_pre_hook(lambda _, x: seen.update(inputs=x[0])),
             matrix.register_forward_hook(lambda _, x, y: seen.update(keys=x[0], values=y)),
-            (norm or self.parts.blocks[layer]).register_forward_hook(
+            (norm or self.parts.block_end(layer)).register_forward_hook(
                 lambda _, x, y: seen.update(residual=x[0] if norm else y)
             ),
         ):
             hidden = self.hidden(pack)
-        flat = {name: x.flatten(0, -2).to(self.device) for name, x in seen.items()}
+        flat = {name: pack.unpadded(x).to(self.device) for name, x in seen.items()}
         return MlpTrace(hidden=hidden, **flat)
 
     @contextmanager
-    def resuming(self, layer: int, residual: Tensor) -> Iterator[None]:
+    def resuming(self, layer: int, residual: Tensor, pack: Rows | None = None) -> Iterator[None]:
         """Skip the blocks up to `layer`, and go on from a traced residual stream."""
-        norm = self.parts.closing_norm(layer)
-        resumed = (norm(residual) if norm else residual)[None]
+        resumed = self._as_a_block_returns(self.block_output(layer, residual), pack)
 
-        def resume(*args: Any, **kwargs: Any) -> Tensor:
+        def resume(*args: Any, **kwargs: Any) -> Any:
             return resumed
 
         forwards: dict[Any, Forward] = dict.fromkeys(self.parts.blocks[: layer + 1], resume)
         with swapped(forwards):
             yield
+
+    def _as_a_block_returns(self, states: Tensor, pack: Any) -> Any:
+        return states[None]
 
     def autocast(self) -> AbstractContextManager[Any]:
         dtype = self._autocast_dtype

@@ -4,7 +4,7 @@ Everything but attention treats tokens one by one, so it runs on the packed row 
 Attention, which transformers lets us replace, sets the sequences apart again.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple
@@ -40,7 +40,25 @@ class _Bucket:
     has_past: bool
 
 
-class Pack:
+class Rows:
+    """Where the tokens of one forward pass lie. Outside the model, they are never padded."""
+
+    def __init__(self, lengths: list[int]) -> None:
+        self.lengths = lengths
+        self.starts = list(accumulate(lengths, initial=0))
+        # How many places each sequence takes inside the model.
+        self.footprints = lengths
+
+    def last(self, counts: Iterable[int]) -> list[int]:
+        """The rows of that many last tokens of each sequence."""
+        ends = zip(counts, self.starts[1:], strict=False)
+        return [row for count, end in ends for row in range(end - count, end)]
+
+    def unpadded(self, states: Tensor) -> Tensor:
+        return states.flatten(0, -2)
+
+
+class Pack(Rows):
     """The layout of one forward pass. With `remember`, its tokens go into `memory`."""
 
     def __init__(
@@ -53,8 +71,7 @@ class Pack:
         def tensor(values: Sequence[Any]) -> Tensor:
             return torch.tensor(values, dtype=torch.long, device=device)
 
-        self.lengths = [len(span.tokens) for span in spans]
-        self.starts = list(accumulate(self.lengths, initial=0))
+        super().__init__([len(span.tokens) for span in spans])
         self.tokens = tensor([token for span in spans for token in span.tokens])
         self.positions = tensor([len(s.past) + i for s in spans for i in range(len(s.tokens))])
         self._memory = memory or Memory()

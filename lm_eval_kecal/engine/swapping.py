@@ -1,25 +1,34 @@
-"""Giving a module another `forward` for a while."""
+"""Giving a model's modules other forwards or other weights for a while."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+
+from lm_eval_kecal.temporary import overridden, updated
 
 Forward = Callable[..., Any]
 
 
 @contextmanager
 def swapped(forwards: Mapping[nn.Module, Forward]) -> Iterator[None]:
-    # accelerate, and an outer `swapped`, also set `forward` on the instance.
-    earlier = {module: vars(module).get("forward") for module in forwards}
-    for module, forward in forwards.items():
-        vars(module)["forward"] = forward
-    try:
+    with ExitStack() as undo:
+        for module, forward in forwards.items():
+            undo.enter_context(overridden(module, forward=forward))
         yield
-    finally:
-        for module, original in earlier.items():
-            if original is None:
-                del vars(module)["forward"]
-            else:
-                vars(module)["forward"] = original
+
+
+@contextmanager
+def with_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> Iterator[None]:
+    """Stand-ins for parameters, by name. Parameters that are tied to them follow."""
+    stand_ins = {}
+    for name, weight in weights.items():
+        own = model.get_parameter(name)
+        stand_ins[own] = weight.to(own.device, own.dtype)
+    with ExitStack() as undo:
+        for module in model.modules() if weights else ():
+            own_ones = module._parameters
+            if found := {name: stand_ins[x] for name, x in own_ones.items() if x in stand_ins}:
+                undo.enter_context(updated(own_ones, found))
+        yield

@@ -1,11 +1,33 @@
 """Text to tokens, split between prompt and answer as lm-eval's `hf` splits them."""
 
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
 from lm_eval_kecal.errors import InputError
+
+
+class Text(NamedTuple):
+    """A prompt and its answer. The last `len(answer)` tokens are those that predict it."""
+
+    tokens: list[int]
+    answer: list[int]
+    # What an encoder reads, where the model has one.
+    source: tuple[int, ...] = ()
+
+    @property
+    def context(self) -> list[int]:
+        return self.tokens[: len(self.tokens) - len(self.answer) + 1]
+
+    @property
+    def size(self) -> int:
+        return len(self.source) + len(self.tokens)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.tokens), len(self.source)
 
 
 @dataclass(frozen=True)
@@ -13,6 +35,17 @@ class Tokenizer:
     backend: PreTrainedTokenizerBase
     # None leaves it to the tokenizer.
     add_bos_token: bool | None = None
+
+    @cached_property
+    def unknown(self) -> int | None:
+        """The token of characters that the vocabulary lacks. GPT-2's only stands in for one."""
+        token = self.backend.unk_token_id
+        return None if token == self.backend.eos_token_id else token
+
+    @cached_property
+    def endings(self) -> frozenset[int]:
+        """The special tokens, each of which ends an answer."""
+        return frozenset(self.backend.all_special_ids) - {self.unknown}
 
     def encode(self, text: str) -> list[int]:
         return self._encoding(text)["input_ids"]

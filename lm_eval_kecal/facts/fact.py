@@ -1,15 +1,31 @@
 """A fact to edit, and a set of them."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from lm_eval_kecal.errors import InputError
 
+ARTICLES = ("a", "an", "the")
+
 
 class Statement(NamedTuple):
     prompt: str
     answer: str
+
+
+@dataclass(frozen=True)
+class Relation:
+    """Templates in which {} is the subject. The object follows. None is in two lists."""
+
+    name: str
+    label: str
+    training: tuple[str, ...]
+    validation: tuple[str, ...]
+    test: tuple[str, ...]
+    # Other relations that fit the same subjects and objects.
+    false: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -20,11 +36,15 @@ class Fact:
     prompt: str
     target_new: str
     ground_truth: str | None = None
+    # For tests only: no editor learns from those of a fact under test.
     paraphrases: tuple[str, ...] = ()
     # The prompt with another name for the subject.
     alias_prompts: tuple[str, ...] = ()
     # What the edit must leave alone.
     unrelated: tuple[Statement, ...] = ()
+    # Other wordings of the prompt, which an editor may learn from.
+    train_paraphrases: tuple[str, ...] = ()
+    relation: Relation | None = None
 
     def __post_init__(self) -> None:
         for name in ("subject", "prompt", "target_new"):
@@ -35,9 +55,31 @@ class Fact:
                 f"The prompt of the fact {self} does not contain its subject {self.subject!r}. "
                 "Spell the subject as the prompt does, or put {} in its place."
             )
+        for prompt in self.train_paraphrases:
+            if wording(prompt) in map(wording, self.paraphrases):
+                raise InputError(
+                    f"The fact {self} has {prompt!r} both to train on and to test with. "
+                    "Take it out of train_paraphrases."
+                )
 
     def __str__(self) -> str:
         return f"{self.prompt!r} -> {self.target_new!r}"
+
+    def worded(self, templates: Iterable[str]) -> tuple[str, ...]:
+        return tuple(template.replace("{}", self.subject) for template in templates)
+
+    @property
+    def training_prompts(self) -> tuple[str, ...]:
+        more = self.worded(self.relation.training) if self.relation else ()
+        return tuple(dict.fromkeys((self.prompt, *self.train_paraphrases, *more)))
+
+    @property
+    def validation_prompts(self) -> tuple[str, ...]:
+        return self.worded(self.relation.validation) if self.relation else ()
+
+    @property
+    def false_prompts(self) -> tuple[str, ...]:
+        return self.worded(self.relation.false) if self.relation else ()
 
     @property
     def subject_end(self) -> int:
@@ -63,7 +105,7 @@ def held_apart(training: FactSet, under_test: FactSet) -> list[Fact]:
     """The training facts, less every fact and probe that asks what a fact under test asks."""
     tested = {mark for fact in under_test.facts for mark in marks(fact)}
     kept = [
-        replace(f, unrelated=tuple(s for s in f.unrelated if _wording(s.prompt) not in tested))
+        replace(f, unrelated=tuple(s for s in f.unrelated if wording(s.prompt) not in tested))
         for f in training.facts
         if tested.isdisjoint(marks(f))
     ]
@@ -79,15 +121,26 @@ def marks(fact: Fact) -> set[str]:
     """What gives a fact away: one of its prompts, or its subject with one of its answers."""
     answers = filter(None, (fact.target_new, fact.ground_truth))
     return {
-        *map(_wording, (fact.prompt, *fact.paraphrases, *fact.alias_prompts)),
-        *(f"{_wording(fact.subject)}: {_wording(answer)}" for answer in answers),
+        *map(wording, (fact.prompt, *fact.paraphrases, *fact.alias_prompts)),
+        *(f"{wording(fact.subject)}: {wording(answer)}" for answer in answers),
     }
 
 
 def wordings_seen(fact: Fact) -> set[str]:
     """The marks that training on a fact shows: its own, and its locality probes'."""
-    return marks(fact) | {_wording(statement.prompt) for statement in fact.unrelated}
+    return marks(fact) | {wording(statement.prompt) for statement in fact.unrelated}
 
 
-def _wording(prompt: str) -> str:
+def content_words(text: str) -> list[re.Match[str]]:
+    """Its words but for the articles, unless it has no others."""
+    words = list(re.finditer(r"\w+", text))
+    return [word for word in words if word[0].casefold() not in ARTICLES] or words
+
+
+def gist(text: str) -> tuple[str, ...]:
+    """The same for texts that differ only in case, punctuation or articles."""
+    return tuple(word[0].casefold() for word in content_words(text))
+
+
+def wording(prompt: str) -> str:
     return " ".join(re.findall(r"\w+", prompt.casefold()))

@@ -13,17 +13,14 @@ from lm_eval_kecal.files import read_bytes
 MAX_FILE_MIB = 256
 REQUIRED_FIELDS = ("subject", "prompt", "target_new")
 PARAPHRASE_FIELDS = ("rephrase", "rephrase_prompt", "paraphrases")
+TRAINING_FIELD = "train_paraphrases"
 CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1f\ud800-\udfff]")
 LAYOUT = 'a JSON list of objects with "subject", "prompt" and "target_new"'
 
 
 def read_facts(path: Path, name: str | None = None) -> FactSet:
     content = read_bytes(path, MAX_FILE_MIB)
-    try:
-        # Numbers stay as they were typed: 1.50 is an answer, not a quantity.
-        records = json.loads(content, parse_int=str, parse_float=str, object_pairs_hook=_object)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"Cannot read {path}: {error}. Save it in UTF-8 as {LAYOUT}.") from None
+    records = parse_json(content, str(path), LAYOUT)
     if not isinstance(records, list) or not records:
         raise InputError(f"{path} holds no list of facts. Save it as {LAYOUT}.")
     facts = []
@@ -33,6 +30,14 @@ def read_facts(path: Path, name: str | None = None) -> FactSet:
         except InputError as error:
             raise InputError(f"{path}, record {index} (counting from 0): {error}") from None
     return FactSet(name or str(path), hashlib.sha256(content).hexdigest(), tuple(facts))
+
+
+def parse_json(content: bytes, where: str, layout: str) -> Any:
+    try:
+        # Numbers stay as they were typed: 1.50 is an answer, not a quantity.
+        return json.loads(content, parse_int=str, parse_float=str, object_pairs_hook=_object)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"Cannot read {where}: {error}. Save it in UTF-8 as {layout}.") from None
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -48,7 +53,7 @@ def _fact(record: Any) -> Fact:
         raise InputError(f"{record!r:.80} is not an object. The file must be {LAYOUT}.")
     if missing := [name for name in REQUIRED_FIELDS if name not in record]:
         raise InputError(f"It lacks {', '.join(missing)}. The file must be {LAYOUT}.")
-    subject, prompt, target_new = (_text(record[name], name) for name in REQUIRED_FIELDS)
+    subject, prompt, target_new = (field_text(record[name], name) for name in REQUIRED_FIELDS)
     paraphrases = [text for name in PARAPHRASE_FIELDS for text in _texts(record.get(name), name)]
 
     def filled(text: str) -> str:
@@ -62,10 +67,11 @@ def _fact(record: Any) -> Fact:
         paraphrases=tuple(map(filled, paraphrases)),
         alias_prompts=tuple(s.prompt for s in _probes(record, "portability", "subject_aliasing")),
         unrelated=_probes(record, "locality", "relation_specificity"),
+        train_paraphrases=tuple(map(filled, _texts(record.get(TRAINING_FIELD), TRAINING_FIELD))),
     )
 
 
-def _text(value: Any, field: str) -> str:
+def field_text(value: Any, field: str) -> str:
     if not isinstance(value, str | None):
         raise InputError(f"Its {field} is {value!r:.80}. Write it as one text, in quotes.")
     # A pasted no-break space looks like a space, but is other tokens to a model.
@@ -79,7 +85,7 @@ def _texts(value: Any, field: str) -> list[str]:
     """One text, a list of them, or lists of aliases."""
     if isinstance(value, list):
         return [text for item in value for text in _texts(item, field)]
-    return [text] if (text := _text(value, field)) else []
+    return [text] if (text := field_text(value, field)) else []
 
 
 def _first_answer(record: dict[str, Any]) -> str:
@@ -89,7 +95,9 @@ def _first_answer(record: dict[str, Any]) -> str:
 def _probes(record: dict[str, Any], group: str, kind: str) -> tuple[Statement, ...]:
     try:
         probes = (record.get(group) or {}).get(kind) or []
-        statements = [Statement(_text(p["prompt"], "prompt"), _first_answer(p)) for p in probes]
+        statements = [
+            Statement(field_text(p["prompt"], "prompt"), _first_answer(p)) for p in probes
+        ]
     except (AttributeError, KeyError, TypeError):
         raise InputError(
             f'Write its {group} as {{"{kind}": [{{"prompt": ..., "ground_truth": ...}}]}}.'

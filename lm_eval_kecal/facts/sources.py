@@ -1,11 +1,13 @@
 """The data sets that have names, and where their files come from."""
 
+import json
 import os
 from pathlib import Path
 
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.facts.fact import FactSet
 from lm_eval_kecal.facts.reading import read_facts
+from lm_eval_kecal.facts.triples import fact_set_of, read_pararel
 
 DEFAULT = "counterfact"
 DEMO_FOLDER = Path(__file__).parent / "demo"
@@ -18,18 +20,20 @@ KNOWEDIT_FILES = {
     },
     "zsre": {"test": "ZsRE/ZsRE-test-all.json"},
 }
-NAMES = ("demo", *KNOWEDIT_FILES)
+DEMO_TRIPLES = "demo_triples"
+NAMES = ("demo", DEMO_TRIPLES, *KNOWEDIT_FILES)
 
 
 def load_facts(source: str) -> FactSet:
-    """The facts under test of a named data set, or those of a file."""
+    """The facts under test of a named data set, or those of a file or of ParaRel's folder."""
     return _load(source, "test")
 
 
 def load_train_facts(source: str | None, under_test: FactSet) -> FactSet:
     """`source`'s training facts; unset, the split that goes with the facts under test."""
     if source is None:
-        source = under_test.name if _has_training_split(under_test.name) else DEFAULT
+        source = "demo" if under_test.name == DEMO_TRIPLES else under_test.name
+        source = source if _has_training_split(source) else DEFAULT
     elif source in NAMES and not _has_training_split(source):
         raise InputError(f"{source} has no training split. Give train_facts=counterfact or a file.")
     return _load(source, "train")
@@ -46,12 +50,16 @@ def _has_training_split(name: str) -> bool:
 def _load(source: str, split: str) -> FactSet:
     if source == "demo":
         return read_facts(DEMO_FOLDER / f"{split}.json", source)
+    if source == DEMO_TRIPLES:
+        return fact_set_of(source, json.loads((DEMO_FOLDER / "triples.json").read_bytes()), {})
     if source in KNOWEDIT_FILES:
         return read_facts(_knowedit_file(source, split), source)
     path = Path(source).expanduser()
     if not path.exists():
-        raise InputError(f"No facts named {source!r}. Give a JSON file or {', '.join(NAMES)}.")
-    return read_facts(path, source)
+        raise InputError(
+            f"No facts named {source!r}. Give a JSON file, ParaRel's folder or {', '.join(NAMES)}."
+        )
+    return read_pararel(path, source) if path.is_dir() else read_facts(path, source)
 
 
 def _knowedit_file(name: str, split: str) -> Path:
@@ -66,14 +74,16 @@ def _knowedit_file(name: str, split: str) -> Path:
         if not path.is_file():
             raise InputError(f"{path} does not exist. {fix}")
         return path
+    return hub_file(KNOWEDIT_REPOSITORY, f"benchmark/{file}", fix)
 
+
+def hub_file(data_set: str, file: str, fix: str) -> Path:
     from huggingface_hub import hf_hub_download
 
     try:
-        return Path(hf_hub_download(KNOWEDIT_REPOSITORY, f"benchmark/{file}", repo_type="dataset"))
-    except (
-        Exception
-    ) as error:  # The hub client raises its HTTP library's errors as well as its own.
+        return Path(hf_hub_download(data_set, file, repo_type="dataset"))
+    # The hub client raises its HTTP library's errors as well as its own.
+    except Exception as error:
         raise InputError(
-            f"Cannot download {file} from {KNOWEDIT_REPOSITORY} ({type(error).__name__}). {fix}"
+            f"Cannot download {file} from {data_set} ({type(error).__name__}). {fix}"
         ) from error

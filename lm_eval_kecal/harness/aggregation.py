@@ -11,6 +11,8 @@ from lm_eval_kecal import calibration, choices
 from lm_eval_kecal.bootstrap import bootstrap_stderr
 
 Pairs = Sequence[tuple[float, float]]
+# Its exponential is still a number.
+MAX_LOSS = 690
 
 
 @dataclass(frozen=True)
@@ -35,13 +37,31 @@ def _columns(pairs: Pairs) -> calibration.Floats:
     return np.fromiter(chain.from_iterable(pairs), np.float64).reshape(len(pairs), 2).T
 
 
+class Perplexity:
+    """Each sample gives a list of (loss, tokens), one for each part that is independent."""
+
+    def __call__(self, samples: Sequence[Pairs]) -> float:
+        losses, tokens = _columns([part for sample in samples for part in sample])
+        return float(np.exp(min(losses.sum() / tokens.sum(), MAX_LOSS)))
+
+    def stderr(self, samples: Sequence[Pairs]) -> float:
+        """By the delta method."""
+        losses, tokens = _columns([part for sample in samples for part in sample])
+        residuals = losses - tokens * losses.sum() / tokens.sum()
+        variance = np.square(residuals).sum() * len(losses) / max(1, len(losses) - 1)
+        return self(samples) * float(np.sqrt(variance) / tokens.sum())
+
+
+perplexity = Perplexity()
 ece = Calibration(calibration.ece)
 ace = Calibration(calibration.ace)
 mcs = Calibration(calibration.mcs)
 AGGREGATIONS = {"ece": ece, "ace": ace, "mcs": mcs}
 ACCURACIES = {f"{when}{name}" for name in choices.CORRECTNESS.values() for when in ("", "pre_")}
 # MCS is best at 0, so it has no direction.
-HIGHER_IS_BETTER = {"acc": True, "token_acc": True, "ece": False, "ace": False, "collapsed": False}
+HIGHER_IS_BETTER = dict.fromkeys(("acc", "token_acc", "em", "f1", "adv_ppl"), True) | dict.fromkeys(
+    ("ece", "ace", "collapsed", "false_rate", "ori_ppl", "lm_ppl"), False
+)
 
 
 def outcome(pair: tuple[float, float]) -> tuple[float, float]:

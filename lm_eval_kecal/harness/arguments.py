@@ -10,10 +10,11 @@ from typing import Any
 from lm_eval_kecal.architectures import Architecture
 from lm_eval_kecal.calibration import check_bins
 from lm_eval_kecal.editors import editor_type, make_editor
+from lm_eval_kecal.editors.base import MODES
 from lm_eval_kecal.errors import InputError, unknown
 from lm_eval_kecal.experiment import Experiment, UneditedScores
 from lm_eval_kecal.facts import FactSet, load_facts
-from lm_eval_kecal.joint import MODES
+from lm_eval_kecal.facts.prose import Prose, read_prose
 from lm_eval_kecal.scoring import CONFIDENCES
 
 DEFAULTS = {
@@ -21,7 +22,9 @@ DEFAULTS = {
     "hparams": None,
     "facts": None,
     "train_facts": None,
-    "mode": "single",
+    "text": None,
+    # The editor's first.
+    "mode": None,
     "edits": None,
     "confidence": "answer",
     "bins": 10,
@@ -38,8 +41,9 @@ class Arguments:
     train_facts: str | None
     confidence: str
     bins: int
-    mode: str
+    mode: str | None
     edit_count: int | None
+    text: Prose | None
 
     @classmethod
     def split(cls, model_args: Mapping[str, Any]) -> tuple["Arguments", dict[str, Any]]:
@@ -51,9 +55,10 @@ class Arguments:
         # lm-eval reads editor=none as None.
         editor = editor_type(str(own["editor"]))
         editor.check_setting_names(settings)
-        if own["mode"] not in MODES:
+        if "mode" in map(str.strip, model_args) and own["mode"] not in MODES:
             raise unknown("mode", own["mode"], MODES)
-        _check_edit_count(own["edits"], own["mode"])
+        if own["edits"] is not None and (type(own["edits"]) is not int or own["edits"] < 1):
+            raise InputError(f"edits must be a number of facts, not {own['edits']!r}.")
         if own["confidence"] not in CONFIDENCES:
             raise unknown("confidence", own["confidence"], CONFIDENCES)
         check_bins(own["bins"])
@@ -63,8 +68,8 @@ class Arguments:
             )
         if rest.get("tp_plan") is not None:
             raise InputError("A tensor-parallel model cannot be edited. Take tp_plan out.")
-        hparams, facts, train_facts = (
-            _path(own, key) for key in ("hparams", "facts", "train_facts")
+        hparams, facts, train_facts, text = (
+            _path(own, key) for key in ("hparams", "facts", "train_facts", "text")
         )
         arguments = cls(
             editor=editor.name,
@@ -76,12 +81,21 @@ class Arguments:
             bins=own["bins"],
             mode=own["mode"],
             edit_count=own["edits"],
+            text=None if text is None else read_prose(text),
         )
         return arguments, rest
 
     def experiment(self, config: Any, unedited: UneditedScores | None = None) -> Experiment:
         """For the model of a transformers config."""
         editor = make_editor(self.editor, Architecture.of(config), self.settings, self.hparams)
+        mode = self.mode or editor.modes[0]
+        if mode not in editor.modes:
+            raise InputError(
+                f"With these settings, editor={editor.name} has no mode={mode}. "
+                f"Give mode={' or mode='.join(editor.modes)}."
+            )
+        if mode == "single" and self.edit_count is not None:
+            raise InputError("edits= goes with mode=batch or mode=sequential. Here, use --limit.")
         experiment = Experiment(
             editor,
             self.facts,
@@ -89,23 +103,15 @@ class Arguments:
             self.confidence,
             self.bins,
             unedited,
-            self.mode,
+            mode,
             self.edit_count,
+            self.text,
         )
         if self.facts is not None:
             experiment.taken_from(self.facts)
             if editor.needs_training_facts:
                 experiment.training(self.facts)
         return experiment
-
-
-def _check_edit_count(count: Any, mode: str) -> None:
-    if count is None:
-        return
-    if type(count) is not int or count < 1:
-        raise InputError(f"edits must be a number of facts, not {count!r}.")
-    if mode == "single":
-        raise InputError("edits= goes with mode=batch or mode=sequential. Here, use --limit.")
 
 
 def _path(arguments: Mapping[str, Any], key: str) -> str | None:

@@ -16,24 +16,18 @@ from lm_eval.utils import simple_parse_args_string
 from lm_eval_kecal import choices
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.harness.aggregation import Calibration
-from lm_eval_kecal.harness.choice_tasks import (
-    ChoiceCalibration,
-    calibration_of,
-    overridden,
-    reason_left_out,
-)
+from lm_eval_kecal.harness.choice_tasks import ChoiceCalibration, calibration_of, reason_left_out
 from lm_eval_kecal.harness.task import FactTask
+from lm_eval_kecal.temporary import overridden
 
 logger = logging.getLogger(__name__)
 
 
 def read_facts_early(arguments: MutableMapping[str, Any]) -> None:
-    """`arguments` are `simple_evaluate`'s. Raises what reading the tasks' own facts would."""
+    """`arguments` are `simple_evaluate`'s. Raises what reading the tasks' own data would."""
     model_args = arguments.get("model_args") or {}
     if isinstance(model_args, str):
         model_args = simple_parse_args_string(model_args)
-    if any(key.strip() == "facts" and value is not None for key, value in model_args.items()):
-        return  # The model reads these first of all.
     if arguments.get("task_manager") is None:
         metadata = model_args | (arguments.get("metadata") or {})
         arguments["task_manager"] = TaskManager(metadata=metadata)
@@ -48,7 +42,7 @@ def read_facts_early(arguments: MutableMapping[str, Any]) -> None:
         # Building any other task may download its data.
         if isinstance(config, dict) and FactTask.__name__ in str(config.get("class")):
             for task in manager.load([spec])["tasks"].values():
-                task.fact_set  # noqa: B018
+                task.read_early({key.strip(): value for key, value in model_args.items()})
 
 
 @contextmanager
@@ -70,10 +64,13 @@ def bound(
     lm = _edited_model(arguments)
     if lm is not None:
         lm.check_tasks_without_facts(list(others))
+        scored: set[int] = set()
         for name, task in fact_tasks.items():
             task.bind(lm.experiment)
             _check_choices(name, task, arguments.get("samples") or {}, metadata)
-        lm.experiment.joint = _joint(lm.experiment, fact_tasks, arguments)
+            task.will_score(own := _scored(name, task, arguments))
+            scored.update(own)
+        lm.experiment.joint = _joint(lm.experiment, fact_tasks, scored)
     elif fact_tasks:
         raise InputError(
             f"{', '.join(fact_tasks)} needs --model edited-hf. "
@@ -116,7 +113,12 @@ def _check_choices(
         )
 
 
-def _joint(experiment: Any, fact_tasks: dict[str, FactTask], arguments: Mapping[str, Any]) -> Any:
+def _scored(name: str, task: FactTask, arguments: Mapping[str, Any]) -> list[int]:
+    limit, samples = get_sample_size(task, arguments.get("limit")), arguments.get("samples") or {}
+    return [doc["index"] for _, doc in task.doc_iterator(limit=limit, samples=samples.get(name))]
+
+
+def _joint(experiment: Any, fact_tasks: dict[str, FactTask], scored: set[int]) -> Any:
     """What all tasks and all ranks are to see edited: the facts that any of them scores."""
     from lm_eval_kecal.joint import Joint
 
@@ -126,19 +128,11 @@ def _joint(experiment: Any, fact_tasks: dict[str, FactTask], arguments: Mapping[
     if len(fact_sets) > 1 or None in fact_sets:
         raise InputError(
             f"mode={experiment.mode} edits one set of facts, and these tasks do not name one. "
-            "Give it with facts=, such as facts=counterfact."
+            "Give it with facts=, such as facts=counterfact, or for trex_cka facts=demo_triples."
         )
     (fact_set,) = fact_sets
     facts = experiment.taken_from(fact_set)
     if fact_tasks and experiment.edit_count is None:
-        scored = {
-            doc["index"]
-            for name, task in fact_tasks.items()
-            for _, doc in task.doc_iterator(
-                limit=get_sample_size(task, arguments.get("limit")),
-                samples=(arguments.get("samples") or {}).get(name),
-            )
-        }
         facts = [facts[index] for index in sorted(scored)]
     return Joint(fact_set, facts)
 

@@ -2,8 +2,6 @@
 
 import logging
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from lm_eval.api.task import ConfigurableTask, MultipleChoiceTask
@@ -11,6 +9,7 @@ from lm_eval.api.task import ConfigurableTask, MultipleChoiceTask
 from lm_eval_kecal import choices
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.harness import aggregation
+from lm_eval_kecal.temporary import overridden
 
 logger = logging.getLogger(__name__)
 
@@ -143,15 +142,3 @@ def calibration_of(name: str, task: Any, bins: int, whole: bool) -> ChoiceCalibr
     if whole and reason:
         logger.warning("No calibration for %s: %s.", name, reason)
     return ChoiceCalibration(task, bins, whole) if reason is None else None
-
-
-@contextmanager
-def overridden(owner: Any, **attributes: Any) -> Iterator[None]:
-    earlier = {name: vars(owner)[name] for name in attributes.keys() & vars(owner).keys()}
-    vars(owner).update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del vars(owner)[name]
-        vars(owner).update(earlier)

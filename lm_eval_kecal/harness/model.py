@@ -13,15 +13,17 @@ from lm_eval.models.huggingface import HFLM
 from torch import Tensor
 
 from lm_eval_kecal.edit import NO_EDIT, applied
+from lm_eval_kecal.engine.blanks import decoder_for
 from lm_eval_kecal.engine.decoder import Decoder
 from lm_eval_kecal.engine.tokens import Tokenizer
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.harness.arguments import Arguments, explaining_unknown_arguments
-from lm_eval_kecal.harness.choice_tasks import ComparedResponse, overridden
+from lm_eval_kecal.harness.choice_tasks import ComparedResponse
 from lm_eval_kecal.harness.lead import Lead
 from lm_eval_kecal.harness.patches import DEFAULT_PRETRAINED
 from lm_eval_kecal.harness.task import FactRequest, Response
 from lm_eval_kecal.likelihoods import Continuation
+from lm_eval_kecal.temporary import overridden
 
 CPU_BATCH = 8
 
@@ -82,7 +84,7 @@ class EditedLM(HFLM):
                 "edits and fact tasks would run without it. Use a LoRA adapter, or merge it."
             )
         fixed = self.batch_size_per_gpu
-        return Decoder(
+        return decoder_for(
             # A PEFT wrapper's adapters sit inside the model that it wraps.
             self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model,
             Tokenizer(self.tokenizer, self.add_bos_token),
@@ -162,7 +164,7 @@ class EditedLM(HFLM):
     @contextmanager
     def _packed(self) -> Iterator[None]:
         """Within this, `hf`'s loglikelihoods come from our decoder, if it can run the model."""
-        if self._adapter_acts_outside():
+        if self._adapter_acts_outside() or self.backend != "causal":
             yield
             return
         with self.decoder() as decoder, overridden(self, _decoder=decoder):

@@ -2,13 +2,13 @@
 
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import wraps
 from inspect import signature
 from pathlib import Path
 from typing import Any
+
+from lm_eval_kecal.temporary import holding
 
 MODEL_NAME = "edited-hf"
 DEFAULT_PRETRAINED = "HuggingFaceTB/SmolLM2-135M"
@@ -37,7 +37,10 @@ def register_metrics(metrics: Any) -> None:
 
     @wraps(stock)
     def stderr_for_metric(metric: Any, bootstrap_iters: int) -> Any:
-        if isinstance(metric, aggregation.Calibration) and bootstrap_iters > 0:
+        if (
+            isinstance(metric, aggregation.Calibration | aggregation.Perplexity)
+            and bootstrap_iters > 0
+        ):
             return metric.stderr
         return stock(metric, bootstrap_iters)
 
@@ -132,7 +135,7 @@ def bind_tasks_to_model(evaluator: Any) -> None:
         arguments = signature(stock).bind(*args, **kwargs).arguments
         with (
             bound(arguments, evaluator._handle_back_comp, _metadata.get() or {}) as calibrated,
-            _holding(_calibrated, calibrated),
+            holding(_calibrated, calibrated),
         ):
             return stock(**arguments)
 
@@ -155,7 +158,7 @@ def _read_arguments_before_the_model(evaluator: Any) -> None:
             from lm_eval_kecal.harness.binding import read_facts_early
 
             read_facts_early(arguments)
-        with _holding(_metadata, arguments.get("metadata")):
+        with holding(_metadata, arguments.get("metadata")):
             return stock(**arguments)
 
     evaluator.simple_evaluate = simple_evaluate
@@ -171,15 +174,6 @@ def _pool_groups(evaluator: Any) -> None:
         return with_pooled_groups(stock, gathered, groups, bootstrap_iters, _calibrated.get() or {})
 
     evaluator._process_results = _process_results
-
-
-@contextmanager
-def _holding(variable: ContextVar[Any], value: Any) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
 
 
 def print_errors_plainly(harness: Any) -> None:

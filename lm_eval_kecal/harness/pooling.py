@@ -11,7 +11,8 @@ from lm_eval.evaluator_utils import _compute_task_aggregations
 from lm_eval_kecal import calibration, choices
 from lm_eval_kecal.harness import aggregation
 from lm_eval_kecal.harness.aggregation import ACCURACIES
-from lm_eval_kecal.harness.choice_tasks import ChoiceCalibration, overridden
+from lm_eval_kecal.harness.choice_tasks import ChoiceCalibration
+from lm_eval_kecal.temporary import overridden
 
 logger = logging.getLogger(__name__)
 

@@ -1,5 +1,6 @@
 """The task behind every YAML file in tasks/."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -90,12 +91,25 @@ class FactTask(ConfigurableTask):
             raise InputError(f"Run {self.task_name} through lm_eval, simple_evaluate or evaluate.")
         return self._experiment
 
+    def read_early(self, model_args: Mapping[str, Any]) -> None:
+        """Before the model loads: raises what reading the task's own data would."""
+        if model_args.get("facts") is None:
+            self.fact_set  # noqa: B018
+
+    def facts_under(self, experiment: "Experiment") -> FactSet:
+        return experiment.facts or self.fact_set
+
+    def record(self, experiment: "Experiment", shots: bool) -> dict[str, Any]:
+        return experiment.describe(self.facts_under(experiment), shots)
+
+    def will_score(self, indices: Sequence[int]) -> None:
+        """Told once it is bound, for a task whose questions depend on how many facts there are."""
+
     def bind(self, experiment: "Experiment") -> None:
         self._experiment = experiment
         for stale in ("dataset", "task_docs", "fact_set"):
             self.__dict__.pop(stale, None)
-        if experiment.facts is not None:
-            self.fact_set = experiment.facts
+        self.fact_set = self.facts_under(experiment)
         name = self.fact_set.name
         self.config.task_alias = (self._alias or self.task_name) + (
             "" if name == self.DATASET_PATH else f" (facts={name})"
@@ -106,7 +120,7 @@ class FactTask(ConfigurableTask):
     def dump_config(self) -> dict[str, Any]:
         config = super().dump_config()
         if self._experiment is not None:
-            record = self._experiment.describe(self.fact_set, bool(self.config.num_fewshot))
+            record = self.record(self._experiment, bool(self.config.num_fewshot))
             config["metadata"] = config.get("metadata", {}) | {"kecal": record}
         return config
 
@@ -173,17 +187,26 @@ class FactTask(ConfigurableTask):
         if not found or rest:
             raise InputError(f"The chat template changed the prompt {query!r}. Run without it.")
         answers = [(doc["target"], self.experiment.edits), (fact.ground_truth, False)]
+        questions = [
+            Question(self.fact_set, fact, query, f" {answer}", edited, lead)
+            for answer, edited in answers
+            if answer is not None
+        ]
+        return self._requests(doc, questions, options)
+
+    def _requests(
+        self, doc: Doc, questions: Sequence["Question"], options: Mapping[str, Any]
+    ) -> list[FactRequest]:
         return [
             FactRequest(
                 request_type="loglikelihood",
                 doc=doc,
-                arguments=(ctx, f" {answer}"),
+                arguments=(question.lead + question.query, question.answer),
                 idx=index,
                 metadata=options["metadata"],
-                question=Question(self.fact_set, fact, query, f" {answer}", edited, lead),
+                question=question,
             )
-            for index, (answer, edited) in enumerate(answers)
-            if answer is not None
+            for index, question in enumerate(questions)
         ]
 
     def process_results(self, doc: Doc, results: list[Response]) -> dict[str, Any]:

@@ -49,6 +49,8 @@ class Record(BaseModel):
     facts: FactsFile | None
     train_facts: FactsFile | None = None
     trained: dict[str, Any] | None = None
+    # For lm_ppl. Its count is of passages.
+    text: FactsFile | None = None
 
 
 class ChoicesRecord(BaseModel):

@@ -68,7 +68,7 @@ def plan(cell: Cell, tasks: Tasks, out: Path) -> Job:
 def _describe(task: Any, experiment: Experiment, shots: bool) -> Any:
     if isinstance(task, FactTask):
         shots = shots or bool(task.config.num_fewshot)
-        return task.definition, experiment.describe(experiment.facts or task.fact_set, shots)
+        return task.definition, task.record(experiment, shots)
     config = task.dump_config()
     config["metadata"] = (config.get("metadata") or {}) | {"config_source": None}
     # A function prints with its address, and `datasets` fingerprints a mapped set at random.

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import shutil
 import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,12 +14,14 @@ from lm_eval_kecal.cache import cache_folder, making
 from lm_eval_kecal.edit import Edit
 from lm_eval_kecal.editors.base import Editor
 from lm_eval_kecal.editors.mend import easyedit, lessons, stored
-from lm_eval_kecal.editors.mend.factors import Site, Text, read
+from lm_eval_kecal.editors.mend.factors import Site, read
 from lm_eval_kecal.editors.mend.settings import MendSettings
 from lm_eval_kecal.editors.mend.training import Trainer
+from lm_eval_kecal.editors.stored import Stored
 from lm_eval_kecal.engine.decoder import Decoder
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.facts import Fact
+from lm_eval_kecal.files import replacing
 from lm_eval_kecal.fingerprint import config_of
 from lm_eval_kecal.progress import progress_bar
 
@@ -37,7 +40,9 @@ class Mend(Editor[MendSettings]):
 
     def __init__(self, settings: MendSettings, architecture: Architecture) -> None:
         if settings.path is not None:
-            settings = _settings_of_file(Path(settings.path).expanduser(), settings, architecture)
+            path = Path(settings.path).expanduser()
+            header = stored.Header.read(stored.FORMAT, path)
+            settings = header.settings_for(path, settings, architecture)
         super().__init__(settings, architecture)
         if settings.blocks >= architecture.depth:
             raise InputError(
@@ -53,7 +58,7 @@ class Mend(Editor[MendSettings]):
     def fit(
         self, decoder: Decoder, facts: Sequence[Fact], training: Sequence[Fact] = ()
     ) -> list[Edit]:
-        texts = [Text.of(decoder, fact.prompt, fact.target_new) for fact in facts]
+        texts = [decoder.text(fact.prompt, fact.target_new) for fact in facts]
         trained = self.trained(decoder, training)
         trained.check_unseen(facts)
         edits: list[Edit] = []
@@ -68,6 +73,19 @@ class Mend(Editor[MendSettings]):
 
     def describe_training(self) -> dict[str, Any] | None:
         return None if self._trained is None else self._trained.describe()
+
+    def store(
+        self, decoder: Decoder, facts: Sequence[Fact], training: Sequence[Fact], output: Path | None
+    ) -> Stored:
+        trained = self.trained(decoder, training)
+        if output is not None:
+            with replacing(output) as partial:
+                shutil.copyfile(trained.path, partial)
+        summary = (
+            "After {steps} steps, on {validation_facts} validation facts: "
+            "acc {validation_acc:.3f}, locality KL {validation_kl:.4f}"
+        )
+        return Stored(output or trained.path, summary.format(**trained.header.figures))
 
     def trained(self, decoder: Decoder, training: Sequence[Fact]) -> stored.Trained:
         """The given editor, or the cache's, which is trained first if need be."""
@@ -121,23 +139,11 @@ class Mend(Editor[MendSettings]):
         checkpoint = path.with_suffix(".checkpoint")
         state, figures = trainer.train(checkpoint)
         counts = {"training_facts": len(learning), "validation_facts": len(validation)}
-        header = stored.Header.of(decoder, self.settings, trainer.network, counts | figures)
+        header = stored.Header.made_for(
+            decoder, settings=self.settings, shapes=trainer.network.shapes, figures=counts | figures
+        )
         stored.write(path, header, state, learning + validation)
         checkpoint.unlink()
-
-
-def _settings_of_file(path: Path, given: MendSettings, architecture: Architecture) -> MendSettings:
-    header = stored.read_header(path)
-    if header.architecture != architecture:
-        ours = f"a {architecture.model_type} model of {architecture.depth} blocks"
-        raise stored.another_model(path, header, f"{ours} and width {architecture.width}")
-    for name in sorted(given.model_fields_set - {"path"}):
-        if (theirs := getattr(header.settings, name)) != getattr(given, name):
-            raise InputError(
-                f"{path} was trained with {name}={theirs}. Leave editor.{name} out to use it, "
-                "or editor.path to train another."
-            )
-    return header.settings.model_copy(update={"path": given.path})
 
 
 def _kept(edit: Edit) -> Edit:

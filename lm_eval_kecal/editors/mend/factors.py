@@ -12,8 +12,7 @@ from torch.nn.functional import cross_entropy
 
 from lm_eval_kecal.architectures import Architecture
 from lm_eval_kecal.engine.decoder import Decoder
-from lm_eval_kecal.engine.packing import Pack, Span
-from lm_eval_kecal.errors import InputError
+from lm_eval_kecal.engine.tokens import Text
 
 
 @dataclass(frozen=True)
@@ -31,24 +30,6 @@ class Site:
     def modules(self) -> list[str]:
         layers = range(self.first_block, self.architecture.depth)
         return [name for layer in layers for name in self.architecture.mlp_matrices(layer)]
-
-
-class Text(NamedTuple):
-    """A prompt and its answer. The last `len(answer)` tokens are those that predict it."""
-
-    tokens: list[int]
-    answer: list[int]
-
-    @classmethod
-    def of(cls, decoder: Decoder, prompt: str, answer: str) -> "Text":
-        context, own = decoder.tokenizer.encode_pair(prompt, f" {answer}")
-        text = cls((context + own)[:-1], own)
-        if len(text.tokens) > decoder.max_length:
-            raise InputError(
-                f"{prompt!r:.200} and its answer take {len(text.tokens)} tokens, but the model's "
-                f"window holds {decoder.max_length}. Shorten the fact, or raise max_length."
-            )
-        return text
 
 
 class Factors(NamedTuple):
@@ -80,15 +61,10 @@ def read(
         yield _read_batch(decoder, site, batch, site.modules if with_factors else [])
 
 
-def answer_rows(texts: Sequence[Text], pack: Pack) -> list[int]:
-    ends = zip(texts, pack.starts[1:], strict=False)
-    return [row for text, end in ends for row in range(end - len(text.answer), end)]
-
-
 def _read_batch(
     decoder: Decoder, site: Site, texts: list[Text], modules: list[str]
 ) -> list[Passage]:
-    pack = Pack([Span(text.tokens) for text in texts], decoder.device)
+    pack = decoder.pack(texts)
     inputs: dict[str, Tensor] = {}
     outputs: dict[str, Tensor] = {}
 
@@ -103,7 +79,7 @@ def _read_batch(
         trace = decoder.trace(pack, site.first_block - 1)
         gradients: Sequence[Tensor] = ()
         if modules:
-            logits = decoder.logits(trace.hidden[answer_rows(texts, pack)])
+            logits = decoder.logits(trace.hidden[pack.last(len(text.answer) for text in texts)])
             answers = torch.tensor([t for text in texts for t in text.answer], device=logits.device)
             loss = cross_entropy(logits, answers, reduction="sum")
             gradients = torch.autograd.grad(loss, [outputs[name] for name in modules])

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from lm_eval_kecal.edit import Edit
-from lm_eval_kecal.editors.mend.factors import Factors, Passage, Site, Text, answer_rows, read
+from lm_eval_kecal.editors.mend.factors import Factors, Passage, Site, read
 from lm_eval_kecal.engine.decoder import Decoder
-from lm_eval_kecal.engine.packing import Pack, Span
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.facts import Fact
 from lm_eval_kecal.progress import progress_bar
@@ -55,11 +54,11 @@ def split(facts: Sequence[Fact], limit: int, seed: int) -> tuple[list[Fact], lis
 
 
 def prepare(decoder: Decoder, site: Site, facts: Sequence[Fact]) -> list[Lesson]:
-    own = [Text.of(decoder, fact.prompt, fact.target_new) for fact in facts]
+    own = [decoder.text(fact.prompt, fact.target_new) for fact in facts]
     rewordings = [
-        [Text.of(decoder, prompt, fact.target_new) for prompt in fact.paraphrases] for fact in facts
+        [decoder.text(prompt, fact.target_new) for prompt in fact.paraphrases] for fact in facts
     ]
-    unrelated = [[Text.of(decoder, *probe) for probe in f.unrelated] for f in facts]
+    unrelated = [[decoder.text(*probe) for probe in f.unrelated] for f in facts]
     others = [text for texts in (*rewordings, *unrelated) for text in texts]
     passages: list[Passage] = []
     with progress_bar("Reading training facts", len(own) + len(others), "text") as bar:
@@ -119,11 +118,11 @@ def losses(
     """Runs only the edited blocks."""
     device = decoder.device
     asked, unrelated = [e.asked for e in examples], [e.unrelated for e in examples]
-    pack = Pack([Span(passage.text.tokens) for passage in asked + unrelated], device)
+    pack = decoder.pack([passage.text for passage in asked + unrelated])
     residual = torch.cat([passage.residual for passage in asked + unrelated]).to(device)
     with decoder.resuming(site.first_block - 1, residual):
         hidden = decoder.hidden(pack, [*edits, *edits])
-    rows = answer_rows([passage.text for passage in asked], pack)
+    rows = pack.last(len(passage.text.answer) for passage in asked)
     others = range(pack.starts[len(asked)], len(hidden))
     log_probs = decoder.logits(hidden[[*rows, *others]]).log_softmax(-1)
     answering, staying = log_probs.split([len(rows), len(others)])

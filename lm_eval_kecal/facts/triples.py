@@ -1,0 +1,118 @@
+"""T-REx triples as facts, worded by ParaRel's patterns and by our own templates."""
+
+import hashlib
+import re
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from lm_eval_kecal.errors import InputError, unknown
+from lm_eval_kecal.facts.fact import Fact, FactSet, Relation, gist
+from lm_eval_kecal.facts.reading import MAX_FILE_MIB, field_text, parse_json
+from lm_eval_kecal.files import read_bytes
+
+TEMPLATES = Path(__file__).parent / "relations.toml"
+TRIPLES, PATTERNS = "trex_lms_vocab", "pattern_data/graphs_json"
+TEST_TEMPLATES, VALIDATION_TEMPLATES, MIN_TRAINING_TEMPLATES = 3, 2, 10
+# A causal model cannot read what follows the object, and every model is to be asked the same.
+ENDS_IN_OBJECT = re.compile(r"(.*\[X\].*?)\s+\[Y\][\s.,]*")
+GET_PARAREL = "Give facts= the data folder of a clone of github.com/yanaiela/pararel"
+
+
+def read_pararel(folder: Path, name: str) -> FactSet:
+    """`folder` is ParaRel's `data`, or the clone that holds it."""
+    if (folder / "data" / TRIPLES).is_dir():
+        folder /= "data"
+    for part in (TRIPLES, PATTERNS):
+        if not (folder / part).is_dir():
+            raise InputError(f"The folder {folder} has no {part}. {GET_PARAREL}, or a facts file.")
+    triples, patterns = {}, {}
+    for path in sorted((folder / TRIPLES).glob("[!.]*.jsonl")):
+        if path.stem not in _own_templates():
+            raise InputError(f"{path}: {unknown('relation', path.stem, _own_templates())}")
+        triples[path.stem] = list(_lines(path, "sub_label", "obj_label"))
+        # ParaRel has no patterns for two of its relations.
+        if (own := folder / PATTERNS / path.name).exists():
+            patterns[path.stem] = [pattern for (pattern,) in _lines(own, "pattern")]
+    if not any(triples.values()):
+        raise InputError(f"{folder / TRIPLES} holds no triples. {GET_PARAREL}.")
+    return fact_set_of(name, triples, patterns)
+
+
+def fact_set_of(
+    name: str, triples: Mapping[str, Sequence[Sequence[str]]], patterns: Mapping[str, Sequence[str]]
+) -> FactSet:
+    """Both are by relation. The facts come in an order that is shuffled, and always the same."""
+    relations = {own: relation(own, patterns.get(own, ())) for own in sorted(triples)}
+    ordered = sorted(
+        (_digest(own, subject, answer), own, subject, answer)
+        for own in relations
+        for subject, answer in set(map(tuple, triples[own]))
+    )
+    facts = tuple(
+        _fact(relations[own], subject, answer, digest[-1])
+        for digest, own, subject, answer in ordered
+    )
+    # Of what was read and not of the files, so that it also follows our templates.
+    content = b"".join([repr(relations).encode(), *(digest for digest, *_ in ordered)])
+    return FactSet(name, hashlib.sha256(content).hexdigest(), facts)
+
+
+def relation(name: str, patterns: Sequence[str]) -> Relation:
+    """ParaRel's patterns go to the test first. Ours come in only where they run out."""
+    own = _own_templates()[name]
+    usable = filter(None, map(ENDS_IN_OBJECT.fullmatch, patterns))
+    theirs = {" ".join(found[1].split()).replace("[X]", "{}") for found in usable}
+    seen = set(map(template_wording, own["false"]))
+
+    def new(templates: Sequence[str]) -> Iterator[str]:
+        for template in sorted(templates, key=lambda template: _digest(name, template)):
+            if template_wording(template) not in seen:
+                seen.add(template_wording(template))
+                yield template
+
+    held = TEST_TEMPLATES + VALIDATION_TEMPLATES
+    true = list(new(list(theirs)))
+    true += list(new(own["true"]))[: max(0, held + MIN_TRAINING_TEMPLATES - len(true))]
+    test, validation, training = true[:TEST_TEMPLATES], true[TEST_TEMPLATES:held], true[held:]
+    return Relation(name, own["label"], *map(tuple, (training, validation, test, own["false"])))
+
+
+def template_wording(template: str) -> tuple[str, ...]:
+    return gist(template.replace("{}", " _ "))
+
+
+def _fact(relation: Relation, subject: str, answer: str, turn: int) -> Fact:
+    # Calibration is measured on a fact's first paraphrase, so the templates take turns there.
+    first = turn % len(relation.test)
+    templates = (relation.training[0], *relation.test[first:], *relation.test[:first])
+    prompt, *paraphrases = (template.replace("{}", subject) for template in templates)
+    return Fact(subject, prompt, answer, answer, tuple(paraphrases), relation=relation)
+
+
+def _lines(path: Path, *fields: str) -> Iterator[list[str]]:
+    layout = f"one JSON object a line, with {' and '.join(fields)}"
+    for number, line in enumerate(read_bytes(path, MAX_FILE_MIB).splitlines(), 1):
+        if not line.strip():
+            continue
+        record = parse_json(line, f"line {number} of {path}", layout)
+        try:
+            texts = [field_text(record[field], field) for field in fields]
+            if not all(texts):
+                raise InputError(f"Its {fields[texts.index('')]} is empty. Fill it in.")
+        except (KeyError, TypeError):
+            raise InputError(f"Line {number} of {path} lacks a field. Write {layout}.") from None
+        except InputError as error:
+            raise InputError(f"Line {number} of {path}: {error}") from None
+        yield texts
+
+
+def _digest(*texts: str) -> bytes:
+    return hashlib.sha256("\n".join(texts).encode()).digest()
+
+
+@cache
+def _own_templates() -> dict[str, Any]:
+    return tomllib.loads(TEMPLATES.read_text(encoding="utf-8"))
