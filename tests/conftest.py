@@ -7,10 +7,16 @@ import pytest
 import tiny
 import torch
 from hypothesis import settings
-from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig, BertModel
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+    BertConfig,
+    BertModel,
+)
 
 from lm_eval_kecal.cli import main
-from lm_eval_kecal.engine.decoder import Decoder
+from lm_eval_kecal.engine.blanks import decoder_for
 from lm_eval_kecal.engine.tokens import Tokenizer
 
 pytest_plugins = ["pytester"]
@@ -66,12 +72,23 @@ def reference_hparams():
     return _shared("reference/rome_gpt2.yaml")
 
 
+@pytest.fixture
+def pararel():
+    return _shared("data/pararel/data")
+
+
+@pytest.fixture
+def wikitext():
+    return _shared("data/wikitext/wiki.test.raw")
+
+
 @pytest.fixture(scope="session")
 def real_decoder():
     @cache
     def load(name):
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        return Decoder(model, Tokenizer(AutoTokenizer.from_pretrained(name)))
+        kind = AutoModelForSeq2SeqLM if "t5" in name else AutoModelForCausalLM
+        model = kind.from_pretrained(name, dtype=torch.float32)
+        return decoder_for(model, Tokenizer(AutoTokenizer.from_pretrained(name)))
 
     return load
 
@@ -85,6 +102,11 @@ def _saved(folder, model, tokenizer):
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):
     return _saved(tmp_path_factory.mktemp("model"), tiny.model(), tiny.tokenizer("pieces"))
+
+
+@pytest.fixture(scope="session")
+def tiny_t5_folder(tmp_path_factory):
+    return _saved(tmp_path_factory.mktemp("t5"), tiny.model("t5"), tiny.tokenizer("blanks"))
 
 
 @pytest.fixture(scope="session")

@@ -15,10 +15,11 @@ from lm_eval_kecal.scoring import Probe, score
 FACTS = tiny.DEMO.facts[:5]
 CASES = [
     (kind, name)
-    for kind in tiny.DENSE | tiny.EXPERTS
+    for kind in tiny.DENSE | tiny.EXPERTS | tiny.BLANK_FILLERS
     for name, editor in EDITORS.items()
-    if kind in tiny.DENSE or not editor.changes_weights
-]
+    if kind not in tiny.EXPERTS or not editor.changes_weights
+    if kind not in tiny.BLANK_FILLERS or editor.fills_blanks_too
+] + [(kind, name) for kind in ("gpt2", "opt/350m", "t5") for name in ("calinet/early", "ft/all")]
 
 
 class Case:
@@ -27,9 +28,15 @@ class Case:
             "rome": {"steps": 4, "layer": 1},
             "ike": {"demonstrations": 3, "retriever": retriever},
             "mend": tiny.MEND,
+            "calinet": tiny.CALINET,
+            "calinet/early": tiny.CALINET | {"layer": 1},
+            "ft": tiny.FT,
+            "ft/all": tiny.FT | {"weights": "all"},
         }
         self.model = tiny.model(kind)
-        self.editor = make_editor(name, Architecture.of(self.model.config), settings.get(name))
+        self.tokenizer = tiny.decoder(self.model).tokenizer.backend
+        architecture = Architecture.of(self.model.config)
+        self.editor = make_editor(name.split("/")[0], architecture, settings.get(name))
         self.edits = self.fit(FACTS)
         self.probes = probes(FACTS, self.edits)
 
@@ -70,23 +77,31 @@ def test_scores_are_those_of_stock_transformers_with_merged_weights(case):
     for probe in case.probes:
         model = plain.merged(case.model, probe.edit)
         text = "".join(probe.edit.demonstrations) + probe.edit.prefix + probe.query
-        context, answer = plain.split(tiny.tokenizer(), text, probe.answer)
-        expected.append(plain.loglikelihood(model, tiny.tokenizer(), text, probe.answer))
+        context, answer = plain.split(case.tokenizer, text, probe.answer)
+        expected.append(plain.loglikelihood(model, case.tokenizer, text, probe.answer))
         expected += plain.greedy(model, context, len(answer))[1]
     assert case.numbers(case.probes) == pytest.approx(expected, abs=2e-4)
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_the_overlay_on_padded_rows_equals_merged_weights(case, side):
-    tokenizer, edits = tiny.tokenizer(), [*case.edits[:-1], NO_EDIT]
+    tokenizer, edits = case.tokenizer, [*case.edits[:-1], NO_EDIT]
+    if edits[0].weights:
+        with pytest.raises(ValueError, match="shares a batch"), applied(case.model, edits):
+            pass
+        edits = edits[:1] * len(edits)
     texts = [fact.prompt for fact in FACTS]
     batch = tokenizer(texts, padding=True, padding_side=side, return_tensors="pt")
-    positions = (batch.attention_mask.cumsum(-1) - 1).clamp(min=0)
+    inputs, kept = [tokenizer.encode(text) for text in texts], batch.attention_mask.bool()
+    more = {"position_ids": (batch.attention_mask.cumsum(-1) - 1).clamp(min=0)}
+    if case.model.config.is_encoder_decoder:
+        inputs, kept = [[tuple(tokens), 7] for tokens in inputs], [slice(None)] * len(texts)
+        more = {"decoder_input_ids": torch.tensor([[0, 7]] * len(texts))}
     with applied(case.model, edits), torch.no_grad():
-        rows = case.model(**batch, position_ids=positions).logits.log_softmax(-1)
-    for row, mask, text, edit in zip(rows, batch.attention_mask, texts, edits, strict=True):
-        expected = plain.next_log_probs(plain.merged(case.model, edit), tokenizer.encode(text))
-        torch.testing.assert_close(row[mask.bool()], expected, atol=2e-4, rtol=0)
+        rows = case.model(**batch, **more).logits.log_softmax(-1)
+    for row, own, tokens, edit in zip(rows, kept, inputs, edits, strict=True):
+        expected = plain.next_log_probs(plain.merged(case.model, edit), tokens)
+        torch.testing.assert_close(row[own], expected, atol=2e-4, rtol=0)
 
 
 def test_an_edit_depends_on_no_other_fact_and_no_order(case):
@@ -105,7 +120,8 @@ def test_an_edit_changes_the_score(case):
 def state(model):
     return (
         [(len(m._forward_hooks), "forward" in vars(m), m.training) for m in model.modules()],
-        [(p.requires_grad, p.grad) for p in model.parameters()],
+        [len(m._forward_pre_hooks) for m in model.modules()],
+        [(id(p), p.requires_grad, p.grad) for p in model.parameters()],
         model.config._attn_implementation,
         torch.is_grad_enabled(),
     )

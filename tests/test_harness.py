@@ -142,7 +142,7 @@ def without_weights(tiny_folder, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"editor": "mind"}, "Did you mean 'mend'\\? Valid: none, rome, ike, mend"),
+        ({"editor": "mind"}, "Did you mean 'mend'\\? Valid: none, rome, ike, mend, calinet, ft"),
         ({"editor.stepz": 1}, "Did you mean 'steps'"),
         ({"editor.layer": 9}, "below 3"),
         ({"layer": 1}, r"write editor\.layer"),

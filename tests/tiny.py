@@ -5,16 +5,25 @@ from functools import cache
 import torch
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    PreTrainedTokenizerFast,
+    T5Config,
+    T5ForConditionalGeneration,
+)
 
-from lm_eval_kecal.engine.decoder import Decoder
+from lm_eval_kecal.engine.blanks import decoder_for
 from lm_eval_kecal.engine.tokens import Tokenizer
 from lm_eval_kecal.facts import demo_prose, load_facts, load_train_facts
 
 VOCABULARY = 600
 DEMO = load_facts("demo")
 DEMO_TRAINING = load_train_facts(None, DEMO)
+TRIPLES = load_facts("demo_triples")
 MEND = {"steps": 3, "rank": 4, "examples": 4}
+CALINET = {"steps": 3, "lr": 0.1, "silence_tokens": 100}
+FT = {"epochs": 2}
 
 _GROUPED = {"intermediate_size": 64, "num_key_value_heads": 2, "head_dim": 8}
 _EXPERTS = _GROUPED | {"num_experts_per_tok": 2}
@@ -41,11 +50,19 @@ EXPERTS = {
     "mixtral": _EXPERTS | {"num_local_experts": 4},
     "qwen3_moe": _EXPERTS | {"num_experts": 4, "moe_intermediate_size": 16},
 }
+BLANK_FILLERS = {
+    "t5": {},
+    # T5 v1.1 and Flan-T5: a gated MLP, and no scale before the head.
+    "t5/gated": {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False},
+}
 
 
 @cache
 def tokenizer(style="bytes"):
-    """`bytes` works as GPT-2's does. `pieces` works as Llama's: a BOS, and a space before all."""
+    """`bytes` works as GPT-2's does. `pieces` works as Llama's: a BOS, and a space before all.
+
+    `blanks` works as T5's: sentinels, and an EOS.
+    """
     backend = Backend(models.BPE(unk_token="<unk>"))
     if style == "bytes":
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -54,22 +71,36 @@ def tokenizer(style="bytes"):
     else:
         backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
         backend.decoder = decoders.Metaspace(prepend_scheme="first")
-        backend.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", 0)])
+        template = "$A </s>" if style == "blanks" else "<s> $A"
+        special = [("<s>", 0), ("</s>", 1)]
+        backend.post_processor = processors.TemplateProcessing(template, None, special)
         alphabet = [*map(chr, range(33, 127)), "\n"]
     claims = [f"{fact.prompt} {fact.target_new} {fact.ground_truth}" for fact in DEMO.facts]
+    sentinels = ["<extra_id_0>", "<extra_id_1>"] * (style == "blanks")
     trainer = trainers.BpeTrainer(
         vocab_size=VOCABULARY,
-        special_tokens=["<s>", "</s>", "<unk>"],
+        special_tokens=["<s>", "</s>", "<unk>", *sentinels],
         initial_alphabet=alphabet,
         show_progress=False,
     )
     backend.train_from_iterator([demo_prose(), *claims], trainer)
+    named = {"unk_token": "<unk>", "extra_special_tokens": sentinels} if sentinels else {}
     return PreTrainedTokenizerFast(
-        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", pad_token="</s>"
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", pad_token="</s>", **named
     )
 
 
+def _t5(kind, **changes):
+    sizes = {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_heads": 4, "vocab_size": VOCABULARY}
+    layers = {"num_layers": 2, "num_decoder_layers": 3, "decoder_start_token_id": 0}
+    torch.manual_seed(0)
+    made = T5ForConditionalGeneration(T5Config(**sizes | layers | BLANK_FILLERS[kind] | changes))
+    return made.eval()
+
+
 def model(kind="llama", **changes):
+    if kind in BLANK_FILLERS:
+        return _t5(kind, **changes)
     common = {
         "vocab_size": VOCABULARY,
         "hidden_size": 32,
@@ -92,4 +123,6 @@ def model(kind="llama", **changes):
 
 
 def decoder(network=None, style="bytes", **options):
-    return Decoder(model() if network is None else network, Tokenizer(tokenizer(style)), **options)
+    network = model() if network is None else network
+    style = "blanks" if network.config.is_encoder_decoder else style
+    return decoder_for(network, Tokenizer(tokenizer(style)), **options)

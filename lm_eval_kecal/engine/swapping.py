@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, nn
@@ -24,7 +25,8 @@ def with_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> Iterator[No
     """Stand-ins for parameters, by name. Parameters that are tied to them follow."""
     stand_ins = {}
     for name, weight in weights.items():
-        own = model.get_parameter(name)
+        # Not `get_parameter`, which refuses an outer block's stand-in.
+        own = attrgetter(name)(model)
         stand_ins[own] = weight.to(own.device, own.dtype)
     with ExitStack() as undo:
         for module in model.modules() if weights else ():

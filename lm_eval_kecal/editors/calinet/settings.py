@@ -17,7 +17,7 @@ class CaliNetSettings(LayerSettings):
     steps: Annotated[int, Field(ge=1)] | Literal["auto"] = "auto"
     examples: int = Field(128, ge=1, le=4096)
     lr: float = Field(0.01, gt=0)
-    silence: float = Field(30, ge=0)
+    silence: float = Field(50, ge=0)
     silence_tokens: int = Field(4000, ge=1, le=1_000_000)
     seed: int = Field(0, ge=0, lt=2**63)
 
