@@ -1,24 +1,29 @@
 """Holds the figures from a task's samples against those of the results file."""
 
 import math
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from lm_eval_kecal.errors import InputError
+from lm_eval_kecal.results.assessment import PERPLEXITIES
 from lm_eval_kecal.results.runs import Task
 from lm_eval_kecal.results.stored import RESTORE, NotMeasuredError, ResultsFile
 
-# Sums taken in another order differ in their last digits.
+# Sums taken in another order differ in their last digits. For a perplexity, this is relative.
 TOLERANCE = 1e-9
 
 
-def is_figure(value: Any) -> bool:
-    return isinstance(value, int | float) and -2 <= value <= 2
+def is_figure(value: Any, metric: str = "") -> bool:
+    most = sys.float_info.max if metric.removeprefix("pre_") in PERPLEXITIES else 2
+    return isinstance(value, int | float) and -2 <= value <= most
 
 
-def agrees(recorded: Any, computed: float) -> bool:
-    return is_figure(recorded) and math.isclose(recorded, computed, abs_tol=TOLERANCE)
+def agrees(recorded: Any, computed: float, metric: str = "") -> bool:
+    return is_figure(recorded, metric) and math.isclose(
+        recorded, computed, rel_tol=TOLERANCE, abs_tol=TOLERANCE
+    )
 
 
 def confirmed(
@@ -35,9 +40,9 @@ def confirmed(
             )
     for metric in filter(binding, metrics):
         value, full = recorded.get(metric), metric + task.suffix
-        if value is None or not is_figure(value):
+        if value is None or not is_figure(value, metric):
             raise NotMeasuredError(f"{full} of {name} in {file.path} is {value!r}. {RESTORE}")
-        if not agrees(value, metrics[metric]):
+        if not agrees(value, metrics[metric], metric):
             raise InputError(
                 f"{samples} gives {full} {metrics[metric]:.10g}, but {results} has {value:.10g}, "
                 f"so one was changed or they are from different runs. {RESTORE}"

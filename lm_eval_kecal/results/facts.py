@@ -5,36 +5,14 @@ from dataclasses import replace
 from hashlib import sha256
 
 import numpy as np
-from pydantic import BaseModel, Field
 
 from lm_eval_kecal import choices
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.results.confirming import confirmed
+from lm_eval_kecal.results.fact_samples import Doc, Sample, TripleSample
 from lm_eval_kecal.results.runs import Outcomes, Question, Task
-from lm_eval_kecal.results.stored import RESTORE, Hit, Record, ResultsFile, Share
-
-
-class Doc(BaseModel):
-    index: int = Field(ge=0, lt=2**31)
-    prompt: str
-    paraphrase: str | None
-    target: str
-    subject: str | None = None
-    target_new: str | None = None
-    ground_truth: str | None = None
-    said: str
-    outcomes: dict[str, tuple[Share, bool]] = {}
-    pre_outcomes: dict[str, tuple[Share, bool]] = {}
-
-
-class Sample(BaseModel):
-    doc: Doc
-    acc: Hit
-    conf: Share
-    token_acc: Share | None = None
-    collapsed: Hit | None = None
-    pre_acc: Hit | None = None
-    pre_conf: Share | None = None
+from lm_eval_kecal.results.stored import RESTORE, Record, ResultsFile
+from lm_eval_kecal.results.triples import is_assessed, read_assessment
 
 
 def is_fact_task(file: ResultsFile, name: str) -> bool:
@@ -53,7 +31,8 @@ def read_fact_task(file: ResultsFile, name: str, confidence: str | None) -> Task
     config, record = file.content.configs[name], file.record(name, "kecal", Record)
     if record is None or record.facts is None:
         raise InputError(f"The record of {name} in {file.path} names no facts. {RESTORE}")
-    samples = sorted(file.samples(name, Sample), key=lambda sample: sample.doc.index)
+    schema = TripleSample if is_assessed(file, name, record) else Sample
+    samples = sorted(file.samples(name, schema), key=lambda sample: sample.doc.index)
     docs = {sample.doc.index: sample.doc for sample in samples}
     if not 0 < len(docs) == len(samples) == file.count(name):
         raise file.cut_off(name, f"{len(samples)} samples of {len(docs)} facts")
@@ -66,6 +45,7 @@ def read_fact_task(file: ResultsFile, name: str, confidence: str | None) -> Task
         metric: [value for s in samples if (value := getattr(s, metric)) is not None]
         for metric in ("token_acc", "collapsed")
     }
+    triples = [sample for sample in samples if isinstance(sample, TripleSample)]
     query = str(config.doc_to_text)
     task = Task(
         name=name,
@@ -78,6 +58,7 @@ def read_fact_task(file: ResultsFile, name: str, confidence: str | None) -> Task
         after=Outcomes.of((s.doc.index, s.conf, s.acc) for s in samples),
         before=Outcomes.of(before) if before else None,
         others={metric: np.array(values) for metric, values in others.items() if values},
+        assessment=read_assessment(file, name, record, triples) if triples else None,
     )
     return _redefined(confirmed(task, file, name), docs, confidence or task.confidence, file)
 

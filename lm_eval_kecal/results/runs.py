@@ -9,6 +9,7 @@ import numpy as np
 
 from lm_eval_kecal import calibration
 from lm_eval_kecal.calibration import Floats, Integers
+from lm_eval_kecal.results.assessment import Assessment
 from lm_eval_kecal.results.stored import NO_FILTER, FactsFile, Record
 
 # The definitions of confidence on a multiple-choice task, by their metrics' suffix.
@@ -89,6 +90,8 @@ class Task:
     before: Outcomes | None
     # Per fact, where the run has them: token_acc and collapsed.
     others: dict[str, Floats] = field(default_factory=dict)
+    # For a task of triples, whose right answer is the same before and after.
+    assessment: Assessment | None = None
     # Without `suffix`, which their names get in a file.
     metrics: dict[str, float] = field(default_factory=dict)
     suffix: str = ""
@@ -131,6 +134,8 @@ class Task:
             paired = self.after.shared_with(self.before)
             shifted = calibration.mcs(paired.confidence, paired.correct)
             metrics["mcs_shift"] = shifted - metrics["pre_mcs"]
+        if self.assessment:
+            metrics |= self.assessment.metrics()
         return replace(self, metrics=metrics)
 
     def over(self, bins: int | None) -> "Task":
