@@ -117,7 +117,7 @@ def _wording(task: Task) -> str:
 def _made_with(run: Run) -> dict[str, str]:
     made = {"model": run.model} | names.loaded_as(run)
     for record in filter(None, (task.record for task in run.tasks.values())):
-        files = {"facts": record.facts, "train_facts": record.train_facts}
+        files = {"facts": record.facts, "train_facts": record.train_facts, "text": record.text}
         made |= {key: f"{f.name} (sha256 {f.sha256:.8})" for key, f in files.items() if f}
         made |= names.spelled({"editor": record.editor, "mode": record.mode, "edits": record.edits})
         made |= names.spelled(record.settings, "editor.")

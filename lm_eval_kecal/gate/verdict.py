@@ -14,7 +14,7 @@ from lm_eval_kecal.gate.noise import FULL, Noise
 from lm_eval_kecal.gate.rules import WORSE, Rules
 from lm_eval_kecal.intervals import Estimate
 from lm_eval_kecal.report.measures import differences
-from lm_eval_kecal.results import Outcomes, Run, Task
+from lm_eval_kecal.results import PERPLEXITIES, SHARES, Outcomes, Run, Task
 from lm_eval_kecal.results.choice_tasks import NO_SAMPLES
 from lm_eval_kecal.results.runs import Question
 
@@ -127,6 +127,12 @@ def _account_for_tasks(verdict: Verdict, run: Run) -> None:
     for line in run.left_out:
         broken = NOT_FINITE in line or NO_SAMPLES in line
         (verdict.missing if broken else verdict.ungated).append(line)
+    own = ", ".join((*SHARES, *PERPLEXITIES))
+    verdict.notes += [
+        f"On {key}, accuracy and calibration are gated. These are not: {own}."
+        for key, task in run.tasks.items()
+        if task.assessment
+    ]
 
 
 class _Pair:
