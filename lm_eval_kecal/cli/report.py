@@ -10,6 +10,7 @@ import typer
 class Figure(StrEnum):
     reliability = "reliability"
     shift = "shift"
+    sweep = "sweep"
 
 
 class Confidence(StrEnum):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from lm_eval_kecal.report.content import build_report
 from lm_eval_kecal.report.outputs import FIGURES, write
+from lm_eval_kecal.report.sweeps import sweeps
 from lm_eval_kecal.report.terminal import print_report
 from lm_eval_kecal.report.text import visible
 from lm_eval_kecal.results import NoCalibrationError
@@ -30,5 +31,8 @@ def write_study_report(results: Sequence[Path], folder: Path, problems: Sequence
     for path in pages:
         write(report, path)
     for path, name in figures.items():
-        write(report, path, name)
+        if name == "sweep" and not sweeps(report):
+            path.unlink(missing_ok=True)
+        else:
+            write(report, path, name)
     print_report(report)

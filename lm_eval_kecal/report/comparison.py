@@ -65,7 +65,7 @@ def _compare(first: Task, second: Task) -> TaskComparison:
         notes.append("The runs differ in what goes before a prompt: examples or a chat template.")
     elif reworded := _reworded(first, second):
         notes.append(f"The runs' prompts differ on {counted(len(reworded), first.noun)}.")
-    if first.has_facts and first.edited != second.edited:
+    if first.has_facts and not first.assessment and first.edited != second.edited:
         notes.append("The unedited run is scored on the old answers and the other on the new ones.")
     values = [outcomes.metrics(bins) for outcomes in (old, new)]
     was, now = (value | {"abs_mcs": abs(value["mcs"])} for value in values)

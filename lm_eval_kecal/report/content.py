@@ -1,5 +1,6 @@
 """All that a report says, before it takes any form."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,7 +11,7 @@ import numpy as np
 from lm_eval_kecal.report import names
 from lm_eval_kecal.report.comparison import TaskComparison, compare
 from lm_eval_kecal.report.measures import Measures, Side, measure
-from lm_eval_kecal.results import Run, Task, read_results
+from lm_eval_kecal.results import PERPLEXITIES, SHARES, Run, Task, read_results
 
 UNEDITED = "unedited"
 QUERY_TITLES = {"prompt": "Original prompts", "paraphrase": "Paraphrases"}
@@ -62,6 +63,8 @@ class TaskRows:
     def prompts(self) -> str:
         if self.task.query is None:
             return "Multiple choice" + ", length-normalised" * bool(self.task.suffix)
+        if self.task.assessment:
+            return "Triples"
         return QUERY_TITLES.get(self.task.query, self.task.query)
 
     @property
@@ -159,9 +162,8 @@ def build_report(
 
 def conditions(task: Task) -> dict[str, str]:
     """What must be equal for two rows' figures to measure the same thing."""
-    facts = task.facts
     return {
-        "facts": f"{facts.name} ({facts.sha256:.{names.HASH_DIGITS}})" if facts else "",
+        "facts": names.file(task.facts) if task.facts else "",
         "confidence": task.confidence,
         "bins": str(task.bins),
         "prompting": names.listed(task.prompting),
@@ -210,4 +212,18 @@ def _same_result(row: Row, other: Row) -> bool:
             abs(row.side.estimates[name].value - other.side.estimates[name].value) < SAME_FIGURE
             for name in ("acc", "conf", "ece", "ace", "mcs")
         )
+        and _same_assessment(row, other)
+    )
+
+
+def _same_assessment(row: Row, other: Row) -> bool:
+    one, two = row.measures.task.assessment, other.measures.task.assessment
+    if one is None or two is None:
+        return one is two
+    values = (
+        (row.side.estimates[name].value, other.side.estimates[name].value)
+        for name in (*SHARES, *PERPLEXITIES)
+    )
+    return one.text.sha256 == two.text.sha256 and all(
+        math.isclose(*pair, rel_tol=SAME_FIGURE, abs_tol=SAME_FIGURE) for pair in values
     )

@@ -1,5 +1,6 @@
 """The parts of a report as the terminal, Markdown and HTML all show them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from lm_eval_kecal.intervals import Estimate
@@ -56,6 +57,6 @@ class Section:
     key: str
     title: str
     lead: str
-    blocks: list[Table | Statements]
+    blocks: Sequence[Table | Statements]
     # Too long for a terminal, and folded away on a page.
     detail: bool = False

@@ -12,8 +12,9 @@ from lm_eval_kecal.report import names
 from lm_eval_kecal.report.content import Comparison, Entry, Report
 from lm_eval_kecal.report.findings import finding
 from lm_eval_kecal.report.measures import Measures, Side, named
+from lm_eval_kecal.report.relations import Relation
 from lm_eval_kecal.report.text import visible
-from lm_eval_kecal.results import Task
+from lm_eval_kecal.results import PERPLEXITIES, Task
 
 FORMAT_VERSION = 1
 CSV_COLUMNS = (
@@ -42,7 +43,9 @@ def as_json(report: Report) -> str:
 
 def as_csv(report: Report) -> str:
     text = io.StringIO()
-    writer = csv.DictWriter(text, CSV_COLUMNS, lineterminator="\n")
+    # Only a report with lm_ppl has this column, so that others keep their shape.
+    assessed = any(task.assessment for entry in report.entries for task in entry.run.tasks.values())
+    writer = csv.DictWriter(text, CSV_COLUMNS + ("text",) * assessed, lineterminator="\n")
     writer.writeheader()
     for row in _csv_rows(report):
         writer.writerow({k: _inert(v) if isinstance(v, str) else v for k, v in row.items()})
@@ -65,6 +68,8 @@ def _figures(measures: Measures) -> dict[str, dict[str, float]]:
         # The harness gives editor=none a shift too: 0 by construction, so it gets no interval.
         shift = task.metrics["mcs_shift"]
         figures["mcs_shift"] = {"value": shift, "n": len(measures.before.outcomes)}
+    for name, change in measures.repair.items():
+        figures[f"{name}_{'ratio' if name in PERPLEXITIES else 'shift'}"] = asdict(change)
     return figures | {f"{name}_shift": asdict(shift) for name, shift in measures.shifts.items()}
 
 
@@ -86,6 +91,8 @@ def _run(entry: Entry) -> dict[str, Any]:
                 "confident_mistakes": [asdict(mistake) for mistake in measures.mistakes],
             },
         }
+        if measures.relations:
+            own["details"]["relations"] = [*map(_relation, measures.relations)]
         parts["details"].setdefault(task.name, _setup(task))
         for part, values in own.items():
             parts[part].setdefault(task.name, {}).update(_suffixed(task, values))
@@ -101,6 +108,7 @@ def _run(entry: Entry) -> dict[str, Any]:
 
 
 def _setup(task: Task) -> dict[str, Any]:
+    unused = None if task.assessment else {"text"}
     return {
         "query": task.query,
         "n": len(task.after),
@@ -109,8 +117,16 @@ def _setup(task: Task) -> dict[str, Any]:
         "pools": task.members,
         "prompting": task.prompting,
         # pydantic writes a setting that is not finite as null, which JSON can hold.
-        "record": task.record and json.loads(task.record.model_dump_json()),
+        "record": task.record and json.loads(task.record.model_dump_json(exclude=unused)),
     }
+
+
+def _relation(relation: Relation) -> dict[str, Any]:
+    wrong = [
+        {key: value for key, value in vars(triple).items() if not key.startswith("relation")}
+        for triple in relation.wrong
+    ]
+    return {"relation": relation.name, "label": relation.label, **relation.counts, "wrong": wrong}
 
 
 def _bins(side: Side | None) -> list[dict[str, Any]] | None:
@@ -170,7 +186,7 @@ def _csv_rows(report: Report) -> Iterator[dict[str, Any]]:
             "bins": task.bins,
             "mode": record and record.mode,
             "edits": record and record.edits,
-        }
+        } | ({"text": names.file(task.assessment.text)} if task.assessment else {})
 
     for entry in report.entries:
         for name, measures in entry.tasks.items():

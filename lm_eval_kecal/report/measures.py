@@ -7,6 +7,8 @@ import numpy as np
 
 from lm_eval_kecal import calibration, intervals
 from lm_eval_kecal.intervals import Estimate, Resampled
+from lm_eval_kecal.report import assessed
+from lm_eval_kecal.report.relations import Relation, by_relation
 from lm_eval_kecal.results import Outcomes, Task
 
 MISTAKES_SHOWN = 5
@@ -52,6 +54,9 @@ class Measures:
     # MCS after editing, over those same outcomes.
     paired_mcs: Estimate | None
     mistakes: list[Answer]
+    # For a task of triples. The changes in its own metrics are empty if nothing was edited.
+    repair: dict[str, Estimate]
+    relations: list[Relation]
 
 
 def measure(task: Task) -> Measures:
@@ -74,7 +79,9 @@ def measure(task: Task) -> Measures:
     wrong = np.flatnonzero(task.after.correct == 0)
     surest = wrong[np.argsort(-task.after.confidence[wrong], kind="stable")[:MISTAKES_SHOWN]]
     mistakes = [answer(task, task.after, place) for place in surest]
-    return Measures(task, after, before, shifts, paired_mcs, mistakes)
+    repair = assessed.changes(task.assessment) if task.assessment and task.edited else {}
+    relations = by_relation(task.assessment) if task.assessment else []
+    return Measures(task, after, before, shifts, paired_mcs, mistakes, repair, relations)
 
 
 def differences(
@@ -123,6 +130,9 @@ def _side(task: Task, outcomes: Outcomes, prefix: str) -> Side:
         for name in COMPARED
         if name != "abs_mcs"
     }
+    if task.assessment:
+        own = assessed.estimates(task.assessment, prefix)
+        estimates |= {name: _at(one, task.metrics[prefix + name]) for name, one in own.items()}
     which = calibration.equal_width_bins(confidence, bins)
     occupied = [
         Bin(

@@ -8,7 +8,7 @@ from hashlib import sha256
 from typing import Any
 
 from lm_eval_kecal.errors import InputError
-from lm_eval_kecal.results import Record, Run, Task
+from lm_eval_kecal.results import FactsFile, Record, Run, Task
 from lm_eval_kecal.results.reading import SECRET_IN_URL
 
 Options = dict[str, str]
@@ -115,6 +115,14 @@ def listed(options: dict[str, Any]) -> str:
     return ", ".join(f"{key}={value}" for key, value in spelled(options).items())
 
 
+def file(own: FactsFile) -> str:
+    return f"{own.name} ({own.sha256:.{HASH_DIGITS}})"
+
+
+def digest(value: str) -> str:
+    return sha256(value.encode(errors="backslashreplace")).hexdigest()[:4]
+
+
 def _joint(run: Run) -> Options:
     """Every name says these, since many edits at once are another experiment than one."""
     record = run.record
@@ -134,6 +142,7 @@ def _choices(run: Run) -> Options:
                 "edits": record.edits,
                 "facts": record.facts and record.facts.name,
                 "train_facts": record.train_facts and record.train_facts.name,
+                "text": record.text and record.text.name,
             }
         if task.has_facts:
             options |= {"confidence": task.confidence, "n": len(task.after)}
@@ -153,6 +162,7 @@ def _contents(run: Run) -> Options:
         hashes = {
             "facts_sha": record.facts and record.facts.sha256,
             "train_facts_sha": record.train_facts and record.train_facts.sha256,
+            "text_sha": record.text and record.text.sha256,
             "trained_sha": (record.trained or {}).get("sha256"),
         }
         short = {key: value[:HASH_DIGITS] for key, value in spelled(hashes).items()}
@@ -181,5 +191,5 @@ def _shortened(value: str) -> str:
     if len(value) <= LONGEST_VALUE:
         return value
     # The end of a path says the most; the hash keeps apart values that end alike.
-    digest = sha256(value.encode(errors="backslashreplace")).hexdigest()[:4]
-    return f"[...]#{digest}" if value.startswith("[") else f"...{value[-20:]}#{digest}"
+    end = "[...]" if value.startswith("[") else f"...{value[-20:]}"
+    return f"{end}#{digest(value)}"

@@ -14,7 +14,7 @@ TEXTS = {
     ".csv": exports.as_csv,
 }
 IMAGES = (".png", ".svg", ".pdf")
-FIGURES = ("reliability", "shift")
+FIGURES = ("reliability", "shift", "sweep")
 
 
 def check_suffix(path: Path) -> None:

@@ -4,6 +4,7 @@ from lm_eval_kecal.report import names, wording
 from lm_eval_kecal.report.content import Entry, Report, TaskRows
 from lm_eval_kecal.report.document import Cells, Number, Section, Statements, Table
 from lm_eval_kecal.report.findings import finding
+from lm_eval_kecal.report.knowledge import knowledge_sections
 from lm_eval_kecal.report.pairs import comparison_sections
 from lm_eval_kecal.report.tables import (
     calibration_cells,
@@ -14,13 +15,17 @@ from lm_eval_kecal.report.tables import (
     tables,
 )
 from lm_eval_kecal.report.text import counted, number
+from lm_eval_kecal.report.wrong_facts import wrong_facts_section
 from lm_eval_kecal.results import FactsFile, Record
 
 
-def sections(report: Report) -> list[Section]:
+def sections(report: Report, brief: bool = False) -> list[Section]:
+    """`brief` cuts the lists to what a terminal can take."""
     noun = wording.noun(report)
     cut_off = "the model's answer is cut off at the length of the right one."
     every = [
+        *knowledge_sections(report),
+        wrong_facts_section(report, brief),
         Section(
             "calibration",
             "Accuracy and calibration",
@@ -37,7 +42,7 @@ def sections(report: Report) -> list[Section]:
         Section(
             "findings",
             "What the shifts mean",
-            "A claim is made only where its interval leaves out 0.",
+            wording.findings_lead(report),
             [found for task in report.featured if (found := _findings(task)).items],
         ),
         Section(
@@ -130,9 +135,10 @@ def _recorded(record: Record) -> list[tuple[str, str]]:
         ("collapsed", {True: "yes", False: "no", None: ""}[record.collapsed]),
         ("facts", _file(record.facts)),
         ("training facts", _file(record.train_facts)),
+        ("text", _file(record.text, "passage")),
         ("lm-eval-kecal", record.version),
     ]
 
 
-def _file(file: FactsFile | None) -> str:
-    return f"{file.name}, {counted(file.count, 'fact')}, sha256 {file.sha256}" if file else ""
+def _file(file: FactsFile | None, noun: str = "fact") -> str:
+    return f"{file.name}, {counted(file.count, noun)}, sha256 {file.sha256}" if file else ""

@@ -3,13 +3,16 @@
 from collections.abc import Callable
 
 from lm_eval_kecal.report.content import Report, Row, TaskRows, conditions
-from lm_eval_kecal.report.document import Cells, Number, Statements, Table
+from lm_eval_kecal.report.document import Cells, Number, Table
 from lm_eval_kecal.report.measures import Answer
 from lm_eval_kecal.report.text import counted, label, number
 from lm_eval_kecal.results import Task
 
+# Cells that say what a row was measured on.
+CONDITIONS = ("n", "text")
 
-def tables(report: Report, cells: Callable[[Row], Cells | None]) -> list[Table | Statements]:
+
+def tables(report: Report, cells: Callable[[Row], Cells | None]) -> list[Table]:
     by_title: dict[str, list[TaskRows]] = {}
     for task in report.tasks:
         by_title.setdefault(task.title if task.task.has_facts else task.prompts, []).append(task)
@@ -23,7 +26,10 @@ def _table(
 ) -> Table:
     """A condition stands under the table if all rows share it, and is a column if not."""
     kept = [(row, own) for task in tasks for row in task.rows if (own := cells(row))]
-    each = [conditions(row.measures.task) | {"n": str(own["n"])} for row, own in kept]
+    each = [
+        conditions(row.measures.task) | {key: str(own[key]) for key in CONDITIONS if key in own}
+        for row, own in kept
+    ]
     shared = in_common(each)
     groups: dict[str, list[Cells]] = {}
     for (row, own), held in zip(kept, each, strict=True):
@@ -31,7 +37,7 @@ def _table(
         name = "" if task.has_facts else task.name
         name += f" ({counted(len(task.members), 'task')})" if task.members else ""
         apart = {key: value for key, value in held.items() if key not in shared}
-        figures = {key: cell for key, cell in own.items() if key != "n"}
+        figures = {key: cell for key, cell in own.items() if key not in CONDITIONS}
         line: Cells = {"task": name, column: row.label, **apart, **figures}
         groups.setdefault(row.entry.run.model, []).append(line)
     return Table(title, groups, [note] if (note := stated(shared)) else [])
@@ -39,7 +45,7 @@ def _table(
 
 def in_common(each: list[dict[str, str]]) -> dict[str, str]:
     first = each[0] if each else {}
-    return {key: value for key, value in first.items() if all(o[key] == value for o in each)}
+    return {key: value for key, value in first.items() if all(o.get(key) == value for o in each)}
 
 
 def stated(shared: dict[str, str]) -> str:

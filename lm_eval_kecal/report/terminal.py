@@ -34,7 +34,7 @@ def print_report(report: Report) -> None:
     say(wording.summary(report))
     for problem in report.problems:
         say(f"Problem: {problem}", "bold red")
-    for section in sections(report):
+    for section in sections(report, brief=True):
         if section.detail:
             continue
         console.line()

@@ -30,6 +30,13 @@ def number(value: float, signed: bool = False) -> str:
     return f"{value:+.3f}" if signed else f"{value:.3f}"
 
 
+def magnitude(value: float) -> str:
+    """For a perplexity or a ratio, which has no upper bound."""
+    if value >= 1e5:
+        return f"{value:.1e}"
+    return f"{value:.{3 if value < 10 else 1 if value < 1000 else 0}f}"
+
+
 def interval(estimate: Estimate, signed: bool = False) -> str:
     return f"[{number(estimate.low, signed)}, {number(estimate.high, signed)}]"
 

@@ -47,8 +47,27 @@ def about_facts(report: Report, words: str) -> str:
     return f"On fact tasks, {words} " if False in kinds else f"{words[0].upper()}{words[1:]} "
 
 
+def findings_lead(report: Report) -> str:
+    triples = (
+        " On triples, an edit teaches a true fact and replaces none, so their shifts are not "
+        "those of counterfactual edits."
+    )
+    assessed = any(rows.task.assessment for rows in report.tasks)
+    return "A claim is made only where its interval leaves out 0." + triples * assessed
+
+
+def _scoring(report: Report) -> str:
+    changed = "edited models are scored on the new answers, unedited ones on the old."
+    kinds = {bool(rows.task.assessment) for rows in report.tasks if rows.task.has_facts}
+    if True not in kinds:
+        return about_facts(report, changed)
+    return (
+        "On triples, the first test template is asked, and the right answer is the same before "
+        "and after editing. " + f"On other fact tasks, {changed} " * (False in kinds)
+    )
+
+
 def calibration_lead(report: Report) -> str:
-    scoring = "edited models are scored on the new answers, unedited ones on the old."
     chance = (
         "Chance alone raises ECE: 'if calibrated' is what a perfectly calibrated model would get "
         "on average with the same confidences."
@@ -57,6 +76,4 @@ def calibration_lead(report: Report) -> str:
         " A group pools its tasks' questions. Its acc alone is the harness's own, which may be a "
         "mean over its tasks."
     )
-    return (
-        about_facts(report, scoring) + chance + groups * any(t.task.members for t in report.tasks)
-    )
+    return _scoring(report) + chance + groups * any(t.task.members for t in report.tasks)

@@ -10,8 +10,9 @@ from matplotlib import style
 from matplotlib.figure import Figure
 
 from lm_eval_kecal.report.content import Report
-from lm_eval_kecal.report.figures import reliability, shift
+from lm_eval_kecal.report.figures import reliability, shift, sweep
 from lm_eval_kecal.report.figures.canvas import STYLE
+from lm_eval_kecal.report.sweeps import sweeps
 
 DPI = 300
 MOST_PIXELS = 30_000
@@ -27,11 +28,12 @@ class Picture:
 
 def save_figure(report: Report, name: str, path: Path) -> None:
     with style.context(["default", STYLE]):
-        figure = (
-            shift.draw(report.featured)
-            if name == "shift"
-            else reliability.draw(reliability.cards(report))
-        )
+        if name == "shift":
+            figure = shift.draw(report.featured)
+        elif name == "sweep":
+            figure = sweep.draw(sweeps(report))
+        else:
+            figure = reliability.draw(reliability.cards(report))
         _save(figure, path, path.suffix.lower().removeprefix("."))
 
 
@@ -44,6 +46,7 @@ def page_figures(report: Report) -> dict[str, list[Picture]]:
                 for task in report.featured
                 if shift.shifted(task)
             ],
+            "sweep": [_picture(sweep.draw([one]), sweep.title(one)) for one in sweeps(report)],
             "reliability": [
                 _picture(reliability.draw([card]), _described(card))
                 for card in reliability.cards(report, editors_across=1)

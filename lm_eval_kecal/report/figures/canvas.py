@@ -6,6 +6,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
+from matplotlib.lines import Line2D
 from matplotlib.textpath import text_to_path
 
 from lm_eval_kecal.report.text import visible
@@ -59,6 +60,11 @@ class Canvas:
         for number, line in enumerate(lines):
             self.text(left, top + (number + 0.5) * LINE, line, **style)
         return top + len(lines) * LINE
+
+    def key(self, left: float, middle: float, width: float, **style: Any) -> None:
+        """A legend's sample of a line."""
+        xs, ys = zip(*(self._fraction(left + width * i / 2, middle) for i in range(3)), strict=True)
+        self.figure.add_artist(Line2D(xs, ys, markevery=[1], **style))
 
     def _fraction(self, left: float, top: float) -> tuple[float, float]:
         return left / self._width, 1 - top / self._height
