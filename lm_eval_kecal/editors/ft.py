@@ -38,6 +38,7 @@ class FineTuning(Editor[FineTuningSettings]):
     name = "ft"
     settings_type = FineTuningSettings
     changes_weights = True
+    edits_hold = "weights"
     fills_blanks_too = True
 
     def __init__(self, settings: FineTuningSettings, architecture: Architecture) -> None:

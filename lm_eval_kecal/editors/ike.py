@@ -30,6 +30,7 @@ class IkeSettings(Settings):
 class Ike(Editor[IkeSettings]):
     name = "ike"
     settings_type = IkeSettings
+    edits_hold = "prefix"
     easyedit_names: ClassVar[Mapping[str, str]] = {
         "k": "demonstrations",
         "sentence_model_name": "retriever",

@@ -29,6 +29,7 @@ class CaliNet(Editor[CaliNetSettings]):
     name = "calinet"
     settings_type = CaliNetSettings
     changes_weights = True
+    edits_hold = "slots"
     fills_blanks_too = True
 
     def __init__(self, settings: CaliNetSettings, architecture: Architecture) -> None:

@@ -32,6 +32,7 @@ class Mend(Editor[MendSettings]):
     name = "mend"
     settings_type = MendSettings
     changes_weights = True
+    edits_hold = "deltas"
     # An edit has a row for each token in each matrix: 1 MB on GPT-2, and 6 MB on a 7B model.
     facts_at_once = 512
     easyedit_names: ClassVar[Mapping[str, str]] = easyedit.NAMES

@@ -23,6 +23,7 @@ class Rome(Editor[RomeSettings]):
     name = "rome"
     settings_type = RomeSettings
     changes_weights = True
+    edits_hold = "deltas"
     easyedit_names: ClassVar[Mapping[str, str]] = easyedit.NAMES
     easyedit_other_keys = easyedit.OTHER_KEYS
     implied_by_easyedit = staticmethod(easyedit.implied_settings)
