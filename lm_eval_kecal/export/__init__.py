@@ -1,0 +1,1 @@
+"""Writes a joint edit as a model, or as a LoRA adapter, that loads without this package."""
