@@ -1,7 +1,7 @@
 """Tries settings of CaliNet or ft away from all that is reported.
 
 Triples are the last of the shuffled order, asked under their validation templates. Other facts are
-WikiData_counterfact's training facts, asked under an alias. The text lies between lm_ppl's passages.
+WikiData_counterfact's training facts, asked under an alias. The text is not lm_ppl's passages.
 
     python benchmarks/tune_calinet.py MODEL PARAREL TEXT 100 batch silence=30 silence=100,lr=0.003
 """
@@ -26,7 +26,10 @@ from lm_eval_kecal.scoring import Probe, score
 
 def answered(decoder, facts, edits, prompts_of, decoding="forced"):
     probes = [
-        [Probe(prompt, f" {fact.target_new}", edit, decoding=decoding) for prompt in prompts_of(fact)]
+        [
+            Probe(prompt, f" {fact.target_new}", edit, decoding=decoding)
+            for prompt in prompts_of(fact)
+        ]
         for fact, edit in zip(facts, edits, strict=True)
     ]
     scores = iter(score(decoder, [probe for own in probes for probe in own], decode=False))
@@ -42,12 +45,22 @@ def text_loss(decoder, passages, edits):
     return -sum(s.loglikelihood for s in scores) / sum(len(s.hits) for s in scores)
 
 
-def figures(decoder, facts, edits):
+def figures(decoder, facts, edits, strangers):
     own = answered(decoder, facts, edits, lambda fact: [fact.prompt])
-    new = answered(decoder, facts, edits, lambda f: f.validation_prompts or f.alias_prompts[:1], "free")
+    new = answered(
+        decoder, facts, edits, lambda f: f.validation_prompts or f.alias_prompts[:1], "free"
+    )
     pairs = [(s.generated, f.target_new) for f, row in zip(facts, new, strict=True) for s in row]
     found = {"acc": fmean(row[0].is_greedy for row in own)}
     found["em"] = fmean(exact_match(*pair) for pair in pairs)
+    # The same prompt about another subject is to keep its answer.
+    swapped = {
+        f: [f.prompt.replace(f.subject, s.subject)] for f, s in zip(facts, strangers, strict=True)
+    }
+    after, before = (
+        answered(decoder, facts, own, swapped.get) for own in (edits, [NO_EDIT] * len(facts))
+    )
+    found["spill"] = fmean(a.hits[0] > b.hits[0] for (a,), (b,) in zip(after, before, strict=True))
     if facts[0].relation:
         false = answered(decoder, facts, edits, lambda fact: fact.false_prompts)
         found["false_rate"] = fmean(cka(*pair) < 1 for pair in zip(new, false, strict=True))
@@ -66,7 +79,11 @@ def main():
     if not fact_set.facts[0].relation:
         fact_set = load_train_facts(None, fact_set)
     facts = [fact for fact in fact_set.facts if fact.relation or fact.alias_prompts]
-    facts = facts[-int(args.count) :]
+    others, facts = facts[: -int(args.count)], facts[-int(args.count) :]
+    strangers = [
+        next(o for o in others[::-1][i:] if o.relation is f.relation and o.subject != f.subject)
+        for i, f in enumerate(facts)
+    ]
     words = Path(args.text).read_text(encoding="utf-8").split()
     # The same spacing as lm_ppl's, a few passages further on.
     shifted = Prose.of(args.text, " ".join(words[4 * PASSAGE_WORDS :] + words[: 4 * PASSAGE_WORDS]))
@@ -82,9 +99,16 @@ def main():
                 edits = editor.fit(decoder, facts)
             else:
                 edits = [joint_edit(editor, decoder, facts, (), args.mode)] * len(facts)
-            found = {"seconds": time.perf_counter() - start} | figures(decoder, facts, edits)
+            found = {"seconds": time.perf_counter() - start} | figures(
+                decoder, facts, edits, strangers
+            )
             found["lm_ppl ratio"] = math.exp(text_loss(decoder, passages, edits) - before)
-            print(text, *(f"{name} {value:.3f}" for name, value in found.items()), sep="  ", flush=True)
+            print(
+                text,
+                *(f"{name} {value:.3f}" for name, value in found.items()),
+                sep="  ",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

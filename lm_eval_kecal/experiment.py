@@ -167,7 +167,7 @@ class Experiment:
         self, decoder: Decoder, fact_set: FactSet, questions: list[Question]
     ) -> list[Answer]:
         facts = list({question.fact: None for question in questions if question.edited})
-        edits, collapsed = self._edits(decoder, fact_set, facts) if facts else ({}, {})
+        edits, collapsed = self.fitted(decoder, fact_set, facts) if facts else ({}, {})
         probes = [
             Probe(
                 q.query,
@@ -197,7 +197,7 @@ class Experiment:
             lambda missing: loglikelihoods(decoder, missing, label),
         )
 
-    def _edits(
+    def fitted(
         self, decoder: Decoder, fact_set: FactSet, facts: list[Fact]
     ) -> tuple[dict[Fact, Edit], dict[Edit, bool | None]]:
         """Each fact's edit, and whether it collapses the model."""
@@ -229,7 +229,7 @@ class Experiment:
             if collapsed[edit]:
                 logger.warning(
                     "The edit %s collapsed the model: perplexity on ordinary text rose %.3g-fold. "
-                    "It stays in the metrics and is counted in `collapsed`.",
+                    "It is kept, and counted in `collapsed`.",
                     names[edit],
                     ratio,
                 )

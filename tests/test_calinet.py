@@ -39,7 +39,7 @@ def test_training_on_stored_activations_sees_the_whole_model_s_logits(kind, last
         layer = decoder.architecture.depth - 1 if last else 1
         texts = [decoder.text(fact.prompt, fact.target_new) for fact in FACTS]
         read = examples.read(decoder, layer, texts, whole=not last)
-        trainer = Trainer(decoder, layer, CaliNetSettings(), read, examples.Silence.at(read), 8)
+        trainer = Trainer(decoder, layer, CaliNetSettings(), read, examples.Silence.at(read), [], 8)
         trainer.slots.values.normal_(generator=torch.Generator().manual_seed(0))
         ours = decoder.logits(trainer._hidden(list(range(len(texts))), 0)).log_softmax(-1)
         slots = trainer.slots.frozen(decoder.parts.mlp_input(layer))

@@ -20,8 +20,8 @@ from lm_eval_kecal.cka import exact_match, f1
 from lm_eval_kecal.editors import make_editor
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.facts import demo_prose
-from lm_eval_kecal.harness.aggregation import perplexity
 from lm_eval_kecal.joint import joint_edit
+from lm_eval_kecal.perplexity import perplexity
 from lm_eval_kecal.scoring import Probe, score
 
 FACTS = tiny.TRIPLES.facts[:3]
@@ -158,7 +158,7 @@ def test_facts_without_relations_are_refused(assess, facts_file, tmp_path):
 
 
 def test_an_editor_for_causal_models_is_refused_on_t5(assess, tiny_t5_folder):
-    with pytest.raises(InputError, match="editor=rome needs a causal model.* none, calinet, ft"):
+    with pytest.raises(InputError, match=r"editor=rome needs a causal model.* none, calinet, ft"):
         assess({"pretrained": tiny_t5_folder, "editor": "rome"})
 
 

@@ -76,5 +76,5 @@ def test_in_sequence_each_fact_starts_from_the_weights_so_far():
 
 
 def test_a_layer_with_all_weights_is_refused():
-    with pytest.raises(InputError, match="Leave editor.layer out"):
+    with pytest.raises(InputError, match=r"Leave editor\.layer out"):
         fitted(tiny.model(), weights="all", layer=1)

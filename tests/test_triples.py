@@ -148,7 +148,7 @@ def test_wikitext_comes_from_the_hub_or_the_error_names_text(monkeypatch, tmp_pa
         return tmp_path / "test.parquet"
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
-    with pytest.raises(InputError, match="Cannot download .* text=FILE"):
+    with pytest.raises(InputError, match=r"Cannot download .* text=FILE"):
         default_prose.__wrapped__(demo=False)
     lines = wikitext.read_text().splitlines(keepends=True)
     pyarrow.parquet.write_table(pyarrow.table({"text": lines}), tmp_path / "test.parquet")

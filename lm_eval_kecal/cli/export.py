@@ -49,7 +49,7 @@ def export(
         lm.experiment.edit_count = ours.edit_count
         base = {
             "name": str(stock["pretrained"]),
-            "revision": lm._loaded_commit(),
+            "revision": lm.loaded_commit(),
             "subfolder": stock.get("subfolder"),
             "delta": stock.get("delta"),
         }

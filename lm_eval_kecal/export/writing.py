@@ -28,7 +28,7 @@ def write_export(
     facts = list(experiment.taken_from(fact_set))
     with decoder:
         # The edit that a run scores, in any mode. ROME fits a lone fact otherwise than a batch.
-        ((fitted, collapsed),) = experiment._edits(decoder, fact_set, facts)[1].items()
+        ((fitted, collapsed),) = experiment.fitted(decoder, fact_set, facts)[1].items()
         check_edit(experiment.editor.name, fitted, lora)
         exported = as_adapter(fitted) if lora else merged(decoder, fitted)
         agreement = verified(decoder, facts, fitted, exported)

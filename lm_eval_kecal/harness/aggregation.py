@@ -11,8 +11,6 @@ from lm_eval_kecal import calibration, choices
 from lm_eval_kecal.bootstrap import bootstrap_stderr
 
 Pairs = Sequence[tuple[float, float]]
-# Its exponential is still a number.
-MAX_LOSS = 690
 
 
 @dataclass(frozen=True)
@@ -37,22 +35,6 @@ def _columns(pairs: Pairs) -> calibration.Floats:
     return np.fromiter(chain.from_iterable(pairs), np.float64).reshape(len(pairs), 2).T
 
 
-class Perplexity:
-    """Each sample gives a list of (loss, tokens), one for each part that is independent."""
-
-    def __call__(self, samples: Sequence[Pairs]) -> float:
-        losses, tokens = _columns([part for sample in samples for part in sample])
-        return float(np.exp(min(losses.sum() / tokens.sum(), MAX_LOSS)))
-
-    def stderr(self, samples: Sequence[Pairs]) -> float:
-        """By the delta method."""
-        losses, tokens = _columns([part for sample in samples for part in sample])
-        residuals = losses - tokens * losses.sum() / tokens.sum()
-        variance = np.square(residuals).sum() * len(losses) / max(1, len(losses) - 1)
-        return self(samples) * float(np.sqrt(variance) / tokens.sum())
-
-
-perplexity = Perplexity()
 ece = Calibration(calibration.ece)
 ace = Calibration(calibration.ace)
 mcs = Calibration(calibration.mcs)

@@ -12,16 +12,16 @@ from lm_eval_kecal.facts import Fact, FactSet, load_facts
 from lm_eval_kecal.facts.prose import Cloze, Prose, default_prose
 from lm_eval_kecal.facts.sources import DEMO_TRIPLES
 from lm_eval_kecal.facts.triples import GET_PARAREL
-from lm_eval_kecal.harness import aggregation
 from lm_eval_kecal.harness.task import Doc, FactRequest, FactTask, Response
+from lm_eval_kecal.perplexity import perplexity
 
 if TYPE_CHECKING:
     from lm_eval_kecal.experiment import Experiment
-    from lm_eval_kecal.scoring import Score
+    from lm_eval_kecal.scoring import Decoding, Score
 
 DEMOS = ("demo", DEMO_TRIPLES)
 AGGREGATIONS = dict.fromkeys(("false_rate", "em", "f1"), mean) | dict.fromkeys(
-    ("ori_ppl", "adv_ppl", "lm_ppl"), aggregation.perplexity
+    ("ori_ppl", "adv_ppl", "lm_ppl"), perplexity
 )
 
 
@@ -29,6 +29,10 @@ class Asked(NamedTuple):
     true: list[Cloze]
     false: list[Cloze]
     passages: list[Cloze]
+
+
+# Of each of Asked's lists.
+DECODINGS: "tuple[Decoding, ...]" = ("free", "forced", "forced")
 
 
 class CkaFactTask(FactTask):
@@ -98,7 +102,7 @@ class CkaFactTask(FactTask):
         questions = [
             Question(self.fact_set, fact, query, answer, edited, "", after, decoding)
             for edited in (self.experiment.edits, False)
-            for own, decoding in zip(asked, ("free", "forced", "forced"), strict=True)
+            for own, decoding in zip(asked, DECODINGS, strict=True)
             for query, answer, after in own
         ]
         return self._requests(doc, questions, options)

@@ -218,10 +218,10 @@ class EditedLM(HFLM):
         info = super().get_model_info()
         if isinstance(self.pretrained, str):
             info["pretrained"] = self.pretrained
-            info["model_sha"] = self._loaded_commit() or info["model_sha"]
+            info["model_sha"] = self.loaded_commit() or info["model_sha"]
         return info
 
-    def _loaded_commit(self) -> str | None:
+    def loaded_commit(self) -> str | None:
         """From the hub's cache, which also knows it offline."""
         if Path(self.pretrained).is_dir():
             return None

@@ -31,16 +31,14 @@ def register_model(models: Any) -> None:
 def register_metrics(metrics: Any) -> None:
     """Name our aggregations, and give them the standard error that a custom one does not get."""
     from lm_eval_kecal.harness import aggregation
+    from lm_eval_kecal.perplexity import Perplexity
 
     _register_yielding(aggregation.AGGREGATIONS, aggregation.outcome)
     stock = metrics.stderr_for_metric
 
     @wraps(stock)
     def stderr_for_metric(metric: Any, bootstrap_iters: int) -> Any:
-        if (
-            isinstance(metric, aggregation.Calibration | aggregation.Perplexity)
-            and bootstrap_iters > 0
-        ):
+        if isinstance(metric, aggregation.Calibration | Perplexity) and bootstrap_iters > 0:
             return metric.stderr
         return stock(metric, bootstrap_iters)
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from lm_eval_kecal import intervals
 from lm_eval_kecal.calibration import Floats
-from lm_eval_kecal.harness.aggregation import MAX_LOSS
 from lm_eval_kecal.intervals import Estimate, Resampled
+from lm_eval_kecal.perplexity import MAX_LOSS
 from lm_eval_kecal.results import PERPLEXITIES, SHARES, Assessment
 
 

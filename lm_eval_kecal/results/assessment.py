@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from lm_eval_kecal.calibration import Floats
-from lm_eval_kecal.harness.aggregation import perplexity
+from lm_eval_kecal.perplexity import perplexity
 from lm_eval_kecal.results.stored import FactsFile
 
 SHARES = ("false_rate", "em", "f1")

@@ -10,11 +10,18 @@ from lm_eval_kecal.cka import held_wrongly
 from lm_eval_kecal.edit import NO_EDIT, Edit
 from lm_eval_kecal.editors.base import Editor
 from lm_eval_kecal.editors.calinet import stored
-from lm_eval_kecal.editors.calinet.examples import Example, Silence, read, training_texts
+from lm_eval_kecal.editors.calinet.examples import (
+    Example,
+    Silence,
+    decoy_texts,
+    read,
+    training_texts,
+)
 from lm_eval_kecal.editors.calinet.settings import CaliNetSettings
 from lm_eval_kecal.editors.calinet.training import Trainer
 from lm_eval_kecal.editors.stored import Stored
 from lm_eval_kecal.engine.decoder import Decoder
+from lm_eval_kecal.engine.tokens import Text
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.facts import Fact, Statement
 from lm_eval_kecal.files import replacing, stamp
@@ -23,6 +30,8 @@ from lm_eval_kecal.scoring import Probe, score
 
 VALIDATED_FACTS = 100
 FACTS_READ_AT_ONCE = 32
+# For each fact. In a batch, the facts are also each other's.
+MIN_DECOYS, MAX_DECOYS = 2, 16
 
 
 class CaliNet(Editor[CaliNetSettings]):
@@ -41,23 +50,32 @@ class CaliNet(Editor[CaliNetSettings]):
         self.layer = settings.layer_in(architecture)
         super().__init__(settings.model_copy(update={"layer": self.layer}), architecture)
         self.module = architecture.mlp_output(self.layer)
-        self._silence: Silence | None = None
+        self._ordinary: Silence | None = None
+        # What further slots are to leave alone: facts that are held rightly, or were edited before.
+        self._settled: list[Example] = []
         self._figures: dict[str, Any] = {}
 
     def prepare(self, decoder: Decoder, training: Sequence[Fact]) -> None:
-        self._silence, self._figures = None, {}
+        self._ordinary, self._settled, self._figures = None, [], {}
 
     def fit(
         self, decoder: Decoder, facts: Sequence[Fact], training: Sequence[Fact] = ()
     ) -> list[Edit]:
         self.prepare(decoder, training)
-        chosen, edits = self._chosen(decoder, facts), {}
+        chosen, edits, seed = self._chosen(decoder, facts), {}, self.settings.seed
         with progress_bar("Editing with CaliNet", len(chosen)) as bar, without_progress_bars():
             for start in range(0, len(chosen), FACTS_READ_AT_ONCE):
                 part = chosen[start : start + FACTS_READ_AT_ONCE]
-                for fact, examples in zip(part, self._read(decoder, part), strict=True):
-                    edits[fact] = self._train(decoder, examples, 1, self._ordinary(decoder))
+                own = [training_texts(decoder, fact) for fact in part]
+                decoys = [decoy_texts(decoder, f, MAX_DECOYS, {f.subject}, seed) for f in part]
+                both = zip(part, self._read(decoder, own), self._read(decoder, decoys), strict=True)
+                for fact, examples, others in both:
+                    edits[fact] = self._train(decoder, examples, 1, others)
                     bar.update()
+        # Each fact is scored with its own slots alone.
+        self._figures |= {
+            k: self._figures[k] // max(1, len(chosen)) for k in ("slots", "parameters")
+        }
         return [edits.get(fact, NO_EDIT) for fact in facts]
 
     def fit_together(
@@ -101,38 +119,36 @@ class CaliNet(Editor[CaliNetSettings]):
         return chosen
 
     def _fit_together(self, decoder: Decoder, facts: Sequence[Fact], chosen: list[Fact]) -> Edit:
-        examples = dict(zip(facts, self._read(decoder, facts), strict=True))
-        silence, edit = self._ordinary(decoder), NO_EDIT
-        learning = dict.fromkeys(chosen)
-        if known := [one for fact in examples if fact not in learning for one in examples[fact]]:
-            silence += Silence.at(known)
+        learning, subjects = dict.fromkeys(chosen), {fact.subject for fact in facts}
+        own = self._read(decoder, [training_texts(decoder, fact) for fact in facts])
+        examples, edit = dict(zip(facts, own, strict=True)), NO_EDIT
+        self._settled += [
+            one for fact in examples if fact not in learning for one in examples[fact]
+        ]
         if learned := [one for fact in learning for one in examples[fact]]:
-            edit = self._train(decoder, learned, len(learning), silence)
-            # Slots that come later in a sequence are to leave these facts alone.
-            silence += Silence.at(learned)
-        self._silence = silence
+            count = max(MIN_DECOYS, MAX_DECOYS // len(learning))
+            texts = [decoy_texts(decoder, f, count, subjects, self.settings.seed) for f in learning]
+            decoys = [one for own in self._read(decoder, texts) for one in own]
+            edit = self._train(decoder, learned, len(learning), decoys + self._settled)
+            self._settled += learned
         if len(facts) == self._figures["facts"] > 1:
             self._validate(decoder, edit, chosen[:VALIDATED_FACTS])
         return edit
 
-    def _ordinary(self, decoder: Decoder) -> Silence:
-        if self._silence is None:
-            tokens, seed = self.settings.silence_tokens, self.settings.seed
-            self._silence = Silence.in_ordinary_text(decoder, self.layer, tokens, seed)
-        return self._silence
-
-    def _read(self, decoder: Decoder, facts: Sequence[Fact]) -> list[list[Example]]:
-        texts = [training_texts(decoder, fact) for fact in facts]
+    def _read(self, decoder: Decoder, texts: Sequence[list[Text]]) -> list[list[Example]]:
         whole = self.layer < self.architecture.depth - 1
         examples = iter(read(decoder, self.layer, [one for own in texts for one in own], whole))
         return [list(islice(examples, len(own))) for own in texts]
 
     def _train(
-        self, decoder: Decoder, examples: list[Example], facts: int, silence: Silence
+        self, decoder: Decoder, examples: list[Example], facts: int, others: list[Example]
     ) -> Edit:
-        count = self.settings.slots_for(facts)
-        trainer = Trainer(decoder, self.layer, self.settings, examples, silence, count)
-        slots = trainer.train(self.settings.steps_for(facts))
+        settings, count = self.settings, self.settings.slots_for(facts)
+        if self._ordinary is None:
+            tokens = settings.silence_tokens
+            self._ordinary = Silence.in_ordinary_text(decoder, self.layer, tokens, settings.seed)
+        trainer = Trainer(decoder, self.layer, settings, examples, self._ordinary, others, count)
+        slots = trainer.train(settings.steps_for(facts))
         self._count(slots=count, parameters=count * (2 * self.architecture.width + 1))
         return Edit(slots={self.module: slots})
 

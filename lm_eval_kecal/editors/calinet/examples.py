@@ -1,7 +1,7 @@
 """Texts as they reach the slots. Nothing below the slots is trained, so each is read once."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any
@@ -23,6 +23,15 @@ FRAMES = (
     *("Many people know this. {}", "{}, as the records show,", "Fact: {}"),
 )
 ENOUGH_PROMPTS = 1 + len(FRAMES)
+# Model-written, of many kinds. A fact's prompts with these subjects are to keep their answers.
+DECOYS = (
+    *("Isaac Newton", "Virginia Woolf", "Pablo Neruda", "Akira Kurosawa", "Wangari Maathai"),
+    *("Hildegard of Bingen", "Sergei Prokofiev", "Rabindranath Tagore", "Pelé", "Edith Piaf"),
+    *("Tove Jansson", "Chinua Achebe", "Enrico Fermi", "Frida Kahlo", "Duke Ellington"),
+    *("Uruguay", "Saskatchewan", "Kraków", "Mount Fuji", "Lake Chad", "Orkney", "Kent County"),
+    *("Sydney Opera House", "Timbuktu", "Siemens", "Greenpeace", "Real Madrid", "The Lancet"),
+    *("Moby-Dick", "Metropolis", "Tetris", "Boeing 747", "Linux", "sourdough", "basalt"),
+)
 # The least and the most words around a blank in ordinary text.
 CLOZE_WORDS = (8, 24)
 
@@ -38,9 +47,24 @@ class Example:
 
 
 def training_texts(decoder: Decoder, fact: Fact) -> list[Text]:
-    framed = (frame.replace("{}", fact.prompt) for frame in FRAMES)
-    more = [*framed][: max(0, ENOUGH_PROMPTS - len(fact.training_prompts))]
-    return [decoder.text(prompt, fact.target_new) for prompt in (*fact.training_prompts, *more)]
+    return [decoder.text(prompt, fact.target_new) for prompt in _prompts(fact)]
+
+
+def decoy_texts(decoder: Decoder, fact: Fact, count: int, taken: Set[str], seed: int) -> list[Text]:
+    """Its prompts about subjects that are not `taken`, up to where the answer starts."""
+    chance = random.Random(f"{seed} {fact.prompt}")
+    decoys = [decoy for decoy in DECOYS if decoy not in taken]
+    prompts = [prompt for prompt in _prompts(fact) if fact.subject in prompt]
+    texts = []
+    for decoy in chance.sample(decoys, min(count, len(decoys))):
+        text = decoder.tokenise(chance.choice(prompts).replace(fact.subject, decoy), " it")
+        texts.append(Text(text.context, text.answer[:1], text.source))
+    return list(filter(decoder.holds, texts))
+
+
+def _prompts(fact: Fact) -> list[str]:
+    framed = [frame.replace("{}", fact.prompt) for frame in FRAMES]
+    return [*fact.training_prompts, *framed[: max(0, ENOUGH_PROMPTS - len(fact.training_prompts))]]
 
 
 def read(decoder: Decoder, layer: int, texts: Sequence[Text], whole: bool) -> list[Example]:
@@ -85,9 +109,6 @@ class Silence:
             if (tokens := tokens - len(text.tokens)) <= 0:
                 break
         return cls.at(read(decoder, layer, texts, whole=False))
-
-    def __add__(self, other: "Silence") -> "Silence":
-        return Silence(*map(torch.cat, zip(vars(self).values(), vars(other).values(), strict=True)))
 
 
 def _ordinary_texts(decoder: Decoder, seed: int) -> Iterator[Text]:

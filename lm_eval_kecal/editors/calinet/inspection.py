@@ -61,7 +61,7 @@ def describe_slots(
         own = strengths[:, index]
         count = int((own > 0).sum())
         strongest = zip(*(x.tolist() for x in own.topk(min(facts, count))), strict=True)
-        firing = [Firing(*learned[fact], strength) for strength, fact in strongest]
+        firing = [Firing(learned[i].prompt, learned[i].answer, share) for share, i in strongest]
         described.append(Slot(index, [token for token, _ in raised], count, firing))
     return described
 

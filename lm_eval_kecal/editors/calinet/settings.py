@@ -18,6 +18,7 @@ class CaliNetSettings(LayerSettings):
     examples: int = Field(128, ge=1, le=4096)
     lr: float = Field(0.01, gt=0)
     silence: float = Field(50, ge=0)
+    locality: float = Field(3, ge=0)
     silence_tokens: int = Field(4000, ge=1, le=1_000_000)
     seed: int = Field(0, ge=0, lt=2**63)
 

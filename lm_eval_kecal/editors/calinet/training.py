@@ -73,7 +73,8 @@ class Trainer:
         layer: int,
         settings: CaliNetSettings,
         examples: Sequence[Example],
-        silence: Silence,
+        ordinary: Silence,
+        other_facts: Sequence[Example],
         slots: int,
     ) -> None:
         self.decoder, self.layer, self.settings, self.examples = decoder, layer, settings, examples
@@ -81,8 +82,14 @@ class Trainer:
         inputs = torch.cat([example.inputs for example in examples]).float()
         norms = torch.cat([example.residual.float().norm(dim=1) for example in examples])
         unit = norms.median() / inputs.shape[1] ** 0.5
-        self.slots = Whitened(torch.cat([inputs, silence.inputs]), slots, unit, self.random)
-        self._silent = self.slots.whiten(silence.inputs), silence.squared_norms
+        self.slots = Whitened(torch.cat([inputs, ordinary.inputs]), slots, unit, self.random)
+        silences = [(settings.silence, ordinary, TEXT_NOISE)]
+        if other_facts:
+            silences.append((settings.locality, Silence.at(other_facts), FACT_NOISE))
+        self._silences = [
+            (weight, self.slots.whiten(own.inputs), own.squared_norms, noise)
+            for weight, own, noise in silences
+        ]
         self._whitened = self.slots.whiten(inputs)
         self._residual = torch.cat([example.residual for example in examples])
         self._starts = list(accumulate((len(example.inputs) for example in examples), initial=0))
@@ -118,12 +125,13 @@ class Trainer:
             logits = self._head(self._hidden(part, FACT_NOISE)).float()
             answers = torch.searchsorted(self._tokens, self._answers(part))
             (cross_entropy(logits, answers, reduction="sum") / count).backward()
-        whitened, squared_norms = self._silent
-        rows = torch.randint(len(whitened), (SILENT_TOKENS_A_STEP,), generator=self.random)
-        added = self.slots(whitened[rows], TEXT_NOISE)
-        # The norm and not its square, so that most tokens get nothing at all.
-        shares = (added.square().sum(1) / squared_norms[rows] + 1e-4).sqrt()
-        (self.settings.silence * shares.mean()).backward()
+        for weight, whitened, squared_norms, noise in self._silences:
+            count = min(len(whitened), SILENT_TOKENS_A_STEP)
+            rows = torch.randint(len(whitened), (count,), generator=self.random)
+            added = self.slots(whitened[rows], noise)
+            # The norm and not its square, so that most tokens get nothing at all.
+            shares = (added.square().sum(1) / squared_norms[rows] + 1e-4).sqrt()
+            (weight * shares.mean()).backward()
 
     def _fitting(self, batch: list[int]) -> Iterator[list[int]]:
         if self.layer == self.decoder.architecture.depth - 1:
