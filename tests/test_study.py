@@ -10,7 +10,7 @@ import tiny
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import LlamaConfig
+from transformers import LlamaConfig, T5Config
 
 from lm_eval_kecal import experiment
 from lm_eval_kecal.editors.rome import Rome
@@ -26,6 +26,10 @@ SHAPES = {
     "study_llama2.yaml": (2, 32, 4096),
     "study_smollm2.yaml": (2, 30, 576),
     "study_quick.yaml": (1, 30, 576),
+}
+CALINET = {
+    f"study_calinet{sweep}.yaml": cells
+    for sweep, cells in {"": 3, "_facts": 5, "_slots": 4, "_layers": 6}.items()
 }
 ROME = {"editor": "rome", "editor.steps": 3}
 
@@ -58,7 +62,21 @@ def results(folder):
 
 
 def test_every_shipped_study_is_tested():
-    assert {path.name for path in CONFIGS.glob("study_*")} == {*SHAPES, "study_drift.yaml"}
+    assert {path.name for path in CONFIGS.glob("study_*")} == {
+        *SHAPES,
+        *CALINET,
+        "study_drift.yaml",
+    }
+
+
+@pytest.mark.parametrize("name", CALINET)
+def test_a_shipped_calinet_study_fits_t5(name, pararel, wikitext, monkeypatch):
+    cells, tasks = read_study(CONFIGS / name).cells(), Tasks(["trex_cka"])
+    monkeypatch.setattr("transformers.AutoConfig.from_pretrained", lambda _: T5Config())
+    for cell in cells:
+        cell.model_args.update(facts=str(pararel), text=str(wikitext))
+    assert len({plan(cell, tasks, Path("out")).folder for cell in cells[-2:]}) == 2
+    assert len(cells) == CALINET[name]
 
 
 def test_the_shipped_drift_study_runs_on_a_stock_task_and_scores_it_unedited_once(
