@@ -21,14 +21,15 @@ TRIPLE = {"sub_label": "Ada Lovelace", "obj_label": "London"}
 
 def letters(template):
     words = template.lower().replace("{}", " X ").split()
-    return "".join(filter(str.isalnum, "".join(w for w in words if w not in ("a", "an", "the"))))
+    small = ("a", "an", "the", "is", "was", "which", "who", "that")
+    return "".join(filter(str.isalnum, "".join(w for w in words if w not in small)))
 
 
 def check_disjoint(one):
     assert (len(one.test), len(one.validation), len(one.false)) == (3, 2, 3)
-    assert len(one.training) >= 10
-    every = [*one.training, *one.validation, *one.test, *one.false]
-    assert len(set(map(letters, every))) == len(every)
+    held, training = [*one.validation, *one.test, *one.false], set(map(letters, one.training))
+    assert len(training) >= 7 and len(training | set(map(letters, held))) == len(training) + 8
+    every = [*one.training, *held]
     assert all(template.count("{}") == 1 and "[" not in template for template in every)
 
 
@@ -83,6 +84,20 @@ def test_the_order_and_the_hash_ignore_how_the_files_are_laid_out(clone):
     assert load_facts(clone(*triples, patterns=["[X] hatched in [Y]"])).sha256 != clean.sha256
 
 
+def test_a_near_copy_of_a_test_template_is_not_trained_on():
+    copies = ["[X] was hatched in [Y]", "[X], who hatches in [Y].", "[X] hatched in [Y] ."]
+    one = relation("P19", copies)
+    assert "hatch" in one.test[0] and "hatch" not in str(
+        [one.test[1:], one.validation, one.training]
+    )
+
+
+def test_true_and_false_templates_end_in_the_same_article():
+    one = relation("P106", ["[X] toils as [Y].", "[X]'s calling is an [Y]."])
+    assert set(one.test[:2]) == {"{} toils as a", "{}'s calling is a"}
+    assert all(template.endswith(" a") for template in one.false)
+
+
 def test_only_patterns_that_end_in_the_object_are_used():
     patterns = ["[Y] bore [X].", "[X] is a [Y]-born person.", "[X]  hatched in [Y] ."]
     assert relation("P19", patterns).test[0] == "{} hatched in"
@@ -106,6 +121,9 @@ def test_a_broken_line_is_named(clone, line, message):
 def test_a_folder_that_is_not_pararel_is_refused(clone, tmp_path):
     with pytest.raises(InputError, match="Unknown relation 'P9999'"):
         load_facts(clone(TRIPLE, name="P9999"))
+    (tmp_path / "data" / TRIPLES / "P9999.jsonl").unlink()
+    with pytest.raises(InputError, match=r"P19\.jsonl holds no pattern"):
+        load_facts(clone(TRIPLE, patterns=[]))
     shutil.rmtree(tmp_path / "data" / PATTERNS)
     with pytest.raises(InputError, match="has no pattern_data/graphs_json"):
         load_facts(str(tmp_path))

@@ -21,13 +21,13 @@ from lm_eval_kecal.progress import progress_bar, without_progress_bars
 
 Share = Annotated[float, Field(gt=0)] | Literal["auto"]
 # What "auto" means, by `weights`. Both are shares of a tensor's root mean square.
-RATES, BOUNDS = {"mlp": 0.01, "all": 0.002}, {"mlp": 0.2, "all": 1.0}
+RATES, BOUNDS = {"mlp": 0.01, "all": 0.001}, {"mlp": 0.2, "all": 1.0}
 
 
 class FineTuningSettings(LayerSettings):
     weights: Literal["mlp", "all"] = "mlp"
     epochs: int = Field(25, ge=1)
-    examples: int = Field(64, ge=1, le=4096)
+    examples: int = Field(32, ge=1, le=4096)
     lr: Share = "auto"
     bound: Share = "auto"
     stop_loss: float = Field(0.05, ge=0)

@@ -69,8 +69,8 @@ class ModelHeader(BaseModel):
     def _another_model(self, path: Path, ours: str) -> InputError:
         return InputError(
             f"{path} was trained for {self.model} (fingerprint {self.fingerprint[:12]}), not for "
-            f"{ours}. Use that model and its tokenizer, in {self.precision}, or leave "
-            "editor.path out to train an editor for this one."
+            f"{ours}. Use that model and its tokenizer, in {self.precision} and with the peft= or "
+            "revision= that it had, or train an editor for this one."
         )
 
 

@@ -9,13 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from lm_eval_kecal.errors import InputError, unknown
-from lm_eval_kecal.facts.fact import Fact, FactSet, Relation, gist
+from lm_eval_kecal.facts.fact import ARTICLES, Fact, FactSet, Relation, gist
 from lm_eval_kecal.facts.reading import MAX_FILE_MIB, field_text, parse_json
 from lm_eval_kecal.files import read_bytes
 
 TEMPLATES = Path(__file__).parent / "relations.toml"
 TRIPLES, PATTERNS = "trex_lms_vocab", "pattern_data/graphs_json"
-TEST_TEMPLATES, VALIDATION_TEMPLATES, MIN_TRAINING_TEMPLATES = 3, 2, 10
+WITHOUT_PATTERNS = ("P31", "P527")
+TEST_TEMPLATES, VALIDATION_TEMPLATES, TRAINING_WORDINGS = 3, 2, 12
+# Templates that differ only in these, in case, in punctuation or in endings are one wording.
+SMALL_WORDS = ("is", "was", "are", "were", "has", "have", "s", "that", "which", "who", "whose")
 # A causal model cannot read what follows the object, and every model is to be asked the same.
 ENDS_IN_OBJECT = re.compile(r"(.*\[X\].*?)\s+\[Y\][\s.,]*")
 GET_PARAREL = "Give facts= the data folder of a clone of github.com/yanaiela/pararel"
@@ -33,9 +36,11 @@ def read_pararel(folder: Path, name: str) -> FactSet:
         if path.stem not in _own_templates():
             raise InputError(f"{path}: {unknown('relation', path.stem, _own_templates())}")
         triples[path.stem] = list(_lines(path, "sub_label", "obj_label"))
-        # ParaRel has no patterns for two of its relations.
-        if (own := folder / PATTERNS / path.name).exists():
+        own = folder / PATTERNS / path.name
+        if own.exists() or path.stem not in WITHOUT_PATTERNS:
             patterns[path.stem] = [pattern for (pattern,) in _lines(own, "pattern")]
+            if not patterns[path.stem]:
+                raise InputError(f"{own} holds no pattern. Restore it from ParaRel.")
     if not any(triples.values()):
         raise InputError(f"{folder / TRIPLES} holds no triples. {GET_PARAREL}.")
     return fact_set_of(name, triples, patterns)
@@ -62,26 +67,36 @@ def fact_set_of(
 
 def relation(name: str, patterns: Sequence[str]) -> Relation:
     """ParaRel's patterns go to the test first. Ours come in only where they run out."""
-    own = _own_templates()[name]
-    usable = filter(None, map(ENDS_IN_OBJECT.fullmatch, patterns))
-    theirs = {" ".join(found[1].split()).replace("[X]", "{}") for found in usable}
-    seen = set(map(template_wording, own["false"]))
+    own, held = _own_templates()[name], TEST_TEMPLATES + VALIDATION_TEMPLATES
+    theirs, ours = (
+        sorted(templates, key=lambda template: _digest(name, template))
+        for templates in (set(_usable(patterns, own)), own["true"])
+    )
+    false, groups = set(map(_core, own["false"])), dict[tuple[str, ...], list[str]]()
+    for template in (*theirs, *ours):
+        wanted = template in theirs or len(groups) < held + TRAINING_WORDINGS
+        if wanted and _core(template) not in false:
+            groups.setdefault(_core(template), []).append(template)
+    # A wording that is held out takes its near-copies with it.
+    chosen = [first for first, *_ in groups.values()]
+    training = dict.fromkeys(one for group in [*groups.values()][held:] for one in group)
+    splits = training, chosen[TEST_TEMPLATES:held], chosen[:TEST_TEMPLATES], own["false"]
+    return Relation(name, own["label"], *map(tuple, splits))
 
-    def new(templates: Sequence[str]) -> Iterator[str]:
-        for template in sorted(templates, key=lambda template: _digest(name, template)):
-            if template_wording(template) not in seen:
-                seen.add(template_wording(template))
-                yield template
 
-    held = TEST_TEMPLATES + VALIDATION_TEMPLATES
-    true = list(new(list(theirs)))
-    true += list(new(own["true"]))[: max(0, held + MIN_TRAINING_TEMPLATES - len(true))]
-    test, validation, training = true[:TEST_TEMPLATES], true[TEST_TEMPLATES:held], true[held:]
-    return Relation(name, own["label"], *map(tuple, (training, validation, test, own["false"])))
+def _usable(patterns: Sequence[str], own: Mapping[str, Any]) -> Iterator[str]:
+    for found in filter(None, map(ENDS_IN_OBJECT.fullmatch, patterns)):
+        words = found[1].replace("[X]", "{}").split()
+        if article := own.get("article"):
+            words = [*(words[:-1] if words[-1] in ARTICLES else words), article]
+        if (template := " ".join(words)) not in own.get("unfit", ()):
+            yield template
 
 
-def template_wording(template: str) -> tuple[str, ...]:
-    return gist(template.replace("{}", " _ "))
+def _core(template: str) -> tuple[str, ...]:
+    """The same for "{} was formed in", "{} forms in" and "{}, which formed in"."""
+    words = (word for word in gist(template.replace("{}", " _ ")) if word not in SMALL_WORDS)
+    return tuple(re.sub(r"(ing|ed|es|e|s)$", "", word) for word in words)
 
 
 def _fact(relation: Relation, subject: str, answer: str, turn: int) -> Fact:

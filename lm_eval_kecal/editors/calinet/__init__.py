@@ -42,6 +42,8 @@ class CaliNet(Editor[CaliNetSettings]):
     fills_blanks_too = True
 
     def __init__(self, settings: CaliNetSettings, architecture: Architecture) -> None:
+        if "layer" in settings.model_fields_set:
+            settings = settings.model_copy(update={"layer": settings.layer_in(architecture)})
         self._path = None if settings.path is None else Path(settings.path).expanduser()
         if self._path is not None:
             header = stored.Header.read(stored.FORMAT, self._path)
@@ -111,8 +113,8 @@ class CaliNet(Editor[CaliNetSettings]):
         if self.settings.train_on == "wrong":
             if not all(fact.false_prompts for fact in facts):
                 raise InputError(
-                    "editor.train_on=wrong needs false templates, which only triples have. Run "
-                    "trex_cka on ParaRel or on facts=demo, or leave editor.train_on out."
+                    "editor.train_on=wrong needs false templates, which only triples have. Give "
+                    "facts= ParaRel's folder or demo_triples, or leave editor.train_on out."
                 )
             chosen = list(compress(facts, held_wrongly(decoder, facts)))
         self._count(facts=len(facts), trained_facts=len(chosen), slots=0, parameters=0)
@@ -145,7 +147,7 @@ class CaliNet(Editor[CaliNetSettings]):
     ) -> Edit:
         settings, count = self.settings, self.settings.slots_for(facts)
         if self._ordinary is None:
-            tokens = settings.silence_tokens
+            tokens = settings.silence_tokens_for(facts)
             self._ordinary = Silence.in_ordinary_text(decoder, self.layer, tokens, settings.seed)
         trainer = Trainer(decoder, self.layer, settings, examples, self._ordinary, others, count)
         slots = trainer.train(settings.steps_for(facts))

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from lm_eval_kecal.editors.base import LayerSettings
 
-MIN_SLOTS, MIN_STEPS = 16, 150
+MIN_SLOTS, MIN_STEPS, MIN_SILENCE_TOKENS = 16, 150, 4000
 
 
 class CaliNetSettings(LayerSettings):
@@ -18,8 +18,8 @@ class CaliNetSettings(LayerSettings):
     examples: int = Field(128, ge=1, le=4096)
     lr: float = Field(0.01, gt=0)
     silence: float = Field(50, ge=0)
-    locality: float = Field(3, ge=0)
-    silence_tokens: int = Field(4000, ge=1, le=1_000_000)
+    locality: float = Field(1, ge=0)
+    silence_tokens: Annotated[int, Field(ge=1, le=1_000_000)] | Literal["auto"] = "auto"
     seed: int = Field(0, ge=0, lt=2**63)
 
     def slots_for(self, facts: int) -> int:
@@ -27,6 +27,11 @@ class CaliNetSettings(LayerSettings):
         if self.slots == "auto":
             return max(MIN_SLOTS, round(64 * (facts / 100) ** 0.7))
         return self.slots
+
+    def silence_tokens_for(self, facts: int) -> int:
+        if self.silence_tokens == "auto":
+            return max(MIN_SILENCE_TOKENS, round(400 * facts**0.5))
+        return self.silence_tokens
 
     def steps_for(self, facts: int) -> int:
         return max(MIN_STEPS, round(100 * facts**0.5)) if self.steps == "auto" else self.steps

@@ -68,7 +68,8 @@ class Adapter:
             raise InputError(
                 f"{self.path} was trained for {len(self.given)} facts, and {len(others)} of this "
                 f"run's are not among them, such as {others[0]}. Give the same facts= with "
-                f"edits={len(self.given)}, or leave editor.path out to train on these."
+                f"edits={len(self.given)}, or leave editor.path out to train on these. "
+                "In `kecal train`, the demo of trex_cka is facts=demo_triples."
             )
 
 
