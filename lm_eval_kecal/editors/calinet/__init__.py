@@ -149,7 +149,7 @@ class CaliNet(Editor[CaliNetSettings]):
         if self._ordinary is None:
             tokens = settings.silence_tokens_for(facts)
             self._ordinary = Silence.in_ordinary_text(decoder, self.layer, tokens, settings.seed)
-        trainer = Trainer(decoder, self.layer, settings, examples, self._ordinary, others, count)
+        trainer = Trainer(decoder, self.layer, settings, examples, self._ordinary, others, facts)
         slots = trainer.train(settings.steps_for(facts))
         self._count(slots=count, parameters=count * (2 * self.architecture.width + 1))
         return Edit(slots={self.module: slots})

@@ -32,6 +32,14 @@ DECOYS = (
     *("Sydney Opera House", "Timbuktu", "Siemens", "Greenpeace", "Real Madrid", "The Lancet"),
     *("Moby-Dick", "Metropolis", "Tetris", "Boeing 747", "Linux", "sourdough", "basalt"),
 )
+# Model-written. They say something else of a fact's subject, and are to keep their answers too.
+ASIDES = (
+    *("{} was photographed in", "{} is often discussed in", "{} has been compared with"),
+    *("A book about {} was printed in", "{} is popular in", "{} appeared on a stamp of"),
+    *("{} was mentioned by", "{} reminds some people of", "{} is spelled differently in"),
+    *("Few people connect {} with", "A joke about {} involves a", "{} was praised for"),
+    *("{} got a letter from", "{} was criticised in", "{} made the news in", "{} surprised the"),
+)
 # The least and the most words around a blank in ordinary text.
 CLOZE_WORDS = (8, 24)
 
@@ -51,15 +59,18 @@ def training_texts(decoder: Decoder, fact: Fact) -> list[Text]:
 
 
 def decoy_texts(decoder: Decoder, fact: Fact, count: int, taken: Set[str], seed: int) -> list[Text]:
-    """Its prompts about subjects that are not `taken`, up to where the answer starts."""
+    """Its prompts about subjects that are not `taken`, and other prompts about its subject."""
     chance = random.Random(f"{seed} {fact.prompt}")
     decoys = [decoy for decoy in DECOYS if decoy not in taken]
     prompts = [prompt for prompt in _prompts(fact) if fact.subject in prompt]
-    texts = []
-    for decoy in chance.sample(decoys, min(count, len(decoys))):
-        text = decoder.tokenise(chance.choice(prompts).replace(fact.subject, decoy), " it")
-        texts.append(Text(text.context, text.answer[:1], text.source))
-    return list(filter(decoder.holds, texts))
+    swapped = [
+        chance.choice(prompts).replace(fact.subject, decoy)
+        for decoy in chance.sample(decoys, min(count, len(decoys)))
+    ]
+    asides = fact.worded(chance.sample(ASIDES, min(count, len(ASIDES))))
+    # Any answer will do: only the tokens before it are read.
+    texts = (decoder.tokenise(prompt, " it") for prompt in (*swapped, *asides))
+    return [Text(t.context, t.answer[:1], t.source) for t in texts if decoder.holds(t)]
 
 
 def _prompts(fact: Fact) -> list[str]:

@@ -16,9 +16,9 @@ class CaliNetSettings(LayerSettings):
     slots: Annotated[int, Field(ge=1, le=16_384)] | Literal["auto"] = "auto"
     steps: Annotated[int, Field(ge=1)] | Literal["auto"] = "auto"
     examples: int = Field(128, ge=1, le=4096)
-    lr: float = Field(0.01, gt=0)
+    lr: float = Field(0.003, gt=0)
     silence: float = Field(50, ge=0)
-    locality: float = Field(1, ge=0)
+    locality: Annotated[float, Field(ge=0)] | Literal["auto"] = "auto"
     silence_tokens: Annotated[int, Field(ge=1, le=1_000_000)] | Literal["auto"] = "auto"
     seed: int = Field(0, ge=0, lt=2**63)
 
@@ -32,6 +32,10 @@ class CaliNetSettings(LayerSettings):
         if self.silence_tokens == "auto":
             return max(MIN_SILENCE_TOKENS, round(400 * facts**0.5))
         return self.silence_tokens
+
+    def locality_for(self, facts: int) -> float:
+        """Many facts already make the slots tell subjects apart."""
+        return max(1, 10 / facts**0.5) if self.locality == "auto" else self.locality
 
     def steps_for(self, facts: int) -> int:
         return max(MIN_STEPS, round(100 * facts**0.5)) if self.steps == "auto" else self.steps

@@ -75,17 +75,19 @@ class Trainer:
         examples: Sequence[Example],
         ordinary: Silence,
         other_facts: Sequence[Example],
-        slots: int,
+        facts: int,
     ) -> None:
         self.decoder, self.layer, self.settings, self.examples = decoder, layer, settings, examples
         self.random = torch.Generator().manual_seed(settings.seed)
         inputs = torch.cat([example.inputs for example in examples]).float()
         norms = torch.cat([example.residual.float().norm(dim=1) for example in examples])
         unit = norms.median() / inputs.shape[1] ** 0.5
-        self.slots = Whitened(torch.cat([inputs, ordinary.inputs]), slots, unit, self.random)
+        self.slots = Whitened(
+            torch.cat([inputs, ordinary.inputs]), settings.slots_for(facts), unit, self.random
+        )
         silences = [(settings.silence, ordinary, TEXT_NOISE)]
         if other_facts:
-            silences.append((settings.locality, Silence.at(other_facts), FACT_NOISE))
+            silences.append((settings.locality_for(facts), Silence.at(other_facts), FACT_NOISE))
         self._silences = [
             (weight, self.slots.whiten(own.inputs), own.squared_norms, noise)
             for weight, own, noise in silences
