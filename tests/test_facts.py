@@ -131,5 +131,5 @@ def test_a_wrong_data_folder_or_name_is_no_switch_to_other_data(monkeypatch, tmp
     monkeypatch.setenv("KECAL_DATA", str(tmp_path))
     with pytest.raises(InputError, match=r"does not exist.*KECAL_DATA"):
         load_facts("counterfact")
-    with pytest.raises(InputError, match="demo, counterfact"):
+    with pytest.raises(InputError, match="counterfact, zsre, recent"):
         load_facts("demmo")

@@ -8,11 +8,23 @@ from typing import NamedTuple
 from lm_eval_kecal.errors import InputError
 
 ARTICLES = ("a", "an", "the")
+PROBE_GROUPS = ("portability", "locality")
 
 
 class Statement(NamedTuple):
     prompt: str
     answer: str
+
+
+class FactProbe(NamedTuple):
+    """A question about what follows from an edit, or about what it must leave alone."""
+
+    # One of PROBE_GROUPS.
+    group: str
+    kind: str
+    prompt: str
+    # Each right answer, by all of its names.
+    answers: tuple[tuple[str, ...], ...]
 
 
 @dataclass(frozen=True)
@@ -45,6 +57,12 @@ class Fact:
     # Other wordings of the prompt, which an editor may learn from.
     train_paraphrases: tuple[str, ...] = ()
     relation: Relation | None = None
+    # The rest is for tests only, so facts that differ in nothing else share one edit.
+    probes: tuple[FactProbe, ...] = field(default=(), compare=False)
+    # (group, why some of its probes cannot be read). Only a task that asks them has to stop.
+    unread: tuple[tuple[str, str], ...] = field(default=(), compare=False)
+    # Lists of names that mean the same answer.
+    synonyms: tuple[tuple[str, ...], ...] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         for name in ("subject", "prompt", "target_new"):
@@ -64,6 +82,10 @@ class Fact:
 
     def __str__(self) -> str:
         return f"{self.prompt!r} -> {self.target_new!r}"
+
+    def names_of(self, answer: str) -> tuple[str, ...]:
+        aliases = (name for names in self.synonyms if answer in names for name in names)
+        return tuple(dict.fromkeys((answer, *aliases)))
 
     def worded(self, templates: Iterable[str]) -> tuple[str, ...]:
         return tuple(template.replace("{}", self.subject) for template in templates)

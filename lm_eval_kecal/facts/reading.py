@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from lm_eval_kecal.errors import InputError
-from lm_eval_kecal.facts.fact import Fact, FactSet, Statement
+from lm_eval_kecal.facts.fact import PROBE_GROUPS, Fact, FactProbe, FactSet, Statement
 from lm_eval_kecal.files import read_bytes
 
 MAX_FILE_MIB = 256
 REQUIRED_FIELDS = ("subject", "prompt", "target_new")
 PARAPHRASE_FIELDS = ("rephrase", "rephrase_prompt", "paraphrases")
 TRAINING_FIELD = "train_paraphrases"
+# The kinds of probe whose answers are the fact's own, new or old.
+RESTATING_KINDS = ("subject_aliasing", "forgetfulness")
 CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1f\ud800-\udfff]")
 LAYOUT = 'a JSON list of objects with "subject", "prompt" and "target_new"'
 
@@ -59,15 +61,30 @@ def _fact(record: Any) -> Fact:
     def filled(text: str) -> str:
         return text if "{}" in subject else text.replace("{}", subject)
 
+    aliased = _probes(record, "portability", "subject_aliasing")
+    unrelated = _probes(record, "locality", "relation_specificity")
+    old_answers = _answers(record)
+    probes: list[FactProbe] = []
+    unread = []
+    for group in PROBE_GROUPS:
+        for kind in record.get(group) or {}:
+            try:
+                probes += _probes(record, group, kind)
+            except InputError as error:
+                unread.append((group, str(error)))
+    restated = (names for p in probes if p.kind in RESTATING_KINDS for names in p.answers)
     return Fact(
         subject=subject,
         prompt=filled(prompt),
         target_new=target_new,
-        ground_truth=_first_answer(record) or None,
+        ground_truth=old_answers[0][0] if old_answers else None,
         paraphrases=tuple(map(filled, paraphrases)),
-        alias_prompts=tuple(s.prompt for s in _probes(record, "portability", "subject_aliasing")),
-        unrelated=_probes(record, "locality", "relation_specificity"),
+        alias_prompts=tuple(p.prompt for p in aliased),
+        unrelated=tuple(Statement(p.prompt, p.answers[0][0]) for p in unrelated),
         train_paraphrases=tuple(map(filled, _texts(record.get(TRAINING_FIELD), TRAINING_FIELD))),
+        probes=tuple(p._replace(prompt=filled(p.prompt)) for p in probes),
+        unread=tuple(unread),
+        synonyms=tuple(dict.fromkeys((*old_answers, *restated))),
     )
 
 
@@ -88,18 +105,22 @@ def _texts(value: Any, field: str) -> list[str]:
     return [text] if (text := field_text(value, field)) else []
 
 
-def _first_answer(record: dict[str, Any]) -> str:
-    return next(iter(_texts(record.get("ground_truth"), "ground_truth")), "")
+def _answers(record: dict[str, Any]) -> tuple[tuple[str, ...], ...]:
+    """A flat list holds the names of one answer."""
+    value: Any = record.get("ground_truth")
+    nested = isinstance(value, list) and any(isinstance(item, list) for item in value)
+    answers = (tuple(_texts(item, "ground_truth")) for item in (value if nested else [value]))
+    return tuple(filter(None, answers))
 
 
-def _probes(record: dict[str, Any], group: str, kind: str) -> tuple[Statement, ...]:
+def _probes(record: dict[str, Any], group: str, kind: str) -> list[FactProbe]:
     try:
-        probes = (record.get(group) or {}).get(kind) or []
-        statements = [
-            Statement(field_text(p["prompt"], "prompt"), _first_answer(p)) for p in probes
+        probes = [
+            FactProbe(group, kind, field_text(p["prompt"], "prompt"), _answers(p))
+            for p in (record.get(group) or {}).get(kind) or []
         ]
     except (AttributeError, KeyError, TypeError):
         raise InputError(
             f'Write its {group} as {{"{kind}": [{{"prompt": ..., "ground_truth": ...}}]}}.'
         ) from None
-    return tuple(statement for statement in statements if all(statement))
+    return [probe for probe in probes if probe.prompt and probe.answers]

@@ -19,6 +19,7 @@ KNOWEDIT_FILES = {
         "train": "wiki_counterfact/train_cf.json",
     },
     "zsre": {"test": "ZsRE/ZsRE-test-all.json"},
+    "recent": {"test": "wiki_recent/recent_test.json", "train": "wiki_recent/recent_train.json"},
 }
 DEMO_TRIPLES = "demo_triples"
 NAMES = ("demo", DEMO_TRIPLES, *KNOWEDIT_FILES)
