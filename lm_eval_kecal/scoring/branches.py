@@ -8,6 +8,7 @@ from lm_eval_kecal.engine.decoder import Decoder
 from lm_eval_kecal.engine.tokens import Text
 from lm_eval_kecal.errors import InputError, NumericsError
 from lm_eval_kecal.facts.fact import ARTICLES, content_words
+from lm_eval_kecal.scoring.open_answers import MAX_TOKENS, first_sentence, may_become
 from lm_eval_kecal.scoring.probes import Probe, Score
 
 # A free answer is cut off this many tokens past the right one's length.
@@ -21,6 +22,7 @@ class Branch:
     text: Text
     log_probs: Sequence[float] = ()
     hits: tuple[bool, ...] = ()
+    best: tuple[int, ...] = ()
     said: list[int] = field(default_factory=list)
     said_log_probs: list[float] = field(default_factory=list)
 
@@ -31,29 +33,47 @@ class Branch:
         for dropped in range(len(edit.demonstrations) + 1):
             query = "".join([probe.lead, *edit.demonstrations[dropped:], edit.prefix, probe.query])
             text = decoder.tokenise(query, probe.answer, probe.after)
-            if decoder.holds(text):
-                return cls(decoder, probe, text)
+            branch = cls(decoder, probe, text)
+            if decoder.holds(text := branch.longest if branch.is_open else text):
+                return branch
         raise InputError(
             f"{probe.query!r:.200} and its answer take {text.size} tokens, but the model's window "
             f"holds {decoder.max_length}. Shorten the fact, use fewer shots or edits, or raise "
             "max_length."
         )
 
+    @property
+    def is_open(self) -> bool:
+        return self.probe.decoding == "open" or isinstance(self.probe.decoding, tuple)
+
+    @property
+    def longest(self) -> Text:
+        """With room for an open answer, so that the window never cuts one short."""
+        spare = [0] * (MAX_TOKENS - len(self.text.answer))
+        return self.text._replace(tokens=self.text.tokens + spare)
+
+    @property
+    def size(self) -> int:
+        return (self.longest if self.probe.decoding == "open" else self.text).size
+
     def force(self, readings: Sequence[tuple[float, int, float]]) -> None:
         """Takes what `Decoder.read` gives at each of the answer's tokens."""
-        self.log_probs, best, best_log_probs = zip(*readings, strict=True)
+        self.log_probs, self.best, best_log_probs = zip(*readings, strict=True)
         # A model that says "unknown character" has not said the answer.
         unknown = self.decoder.tokenizer.unknown
-        pairs = zip(best, self.text.answer, strict=True)
+        pairs = zip(self.best, self.text.answer, strict=True)
         self.hits = hits = tuple(ours == theirs != unknown for ours, theirs in pairs)
         # Up to and including its first error, teacher forcing is greedy decoding.
         known = len(hits) if all(hits) else hits.index(False) + 1
-        self.said, self.said_log_probs = list(best[:known]), list(best_log_probs[:known])
+        self.said, self.said_log_probs = list(self.best[:known]), list(best_log_probs[:known])
 
     def goes_on(self, decode: bool) -> bool:
         decoding, beyond = self.probe.decoding, len(self.said) - len(self.text.answer)
-        if beyond < 0 and decode and decoding != "forced":
+        if beyond < 0 and (decode or self.is_open) and decoding != "forced":
             return True
+        if self.is_open:
+            text, ended = self._open()
+            return not ended and (isinstance(decoding, str) or may_become(text, decoding))
         room = self.decoder.max_length - len(self.text.tokens)
         return decoding == "free" and beyond < min(SPARE_TOKENS, room) and not self._free()[1]
 
@@ -61,22 +81,41 @@ class Branch:
         probe, answer, decode = self.probe, self.text.answer, self.decoder.tokenizer.backend.decode
         if not math.isfinite(sum(self.log_probs) + sum(self.said_log_probs)):
             raise NumericsError(f"The score of {probe.query!r} -> {probe.answer.strip()!r}")
+        generated, length = self._free()[0] if probe.decoding == "free" else None, 0
+        if self.is_open:
+            generated = self._open()[0]
+            # An empty answer has the probability of the token that ended it.
+            lengths = range(1, len(self.said))
+            whole = (n for n in lengths if decode(self.said[:n]).startswith(generated))
+            length = next(whole, len(self.said))
         return Score(
             loglikelihood=sum(self.log_probs),
             hits=self.hits,
             said=decode(self.said[: len(answer)]),
             said_log_probs=tuple(self.said_log_probs[: len(answer)]),
             opening=sum(self.log_probs[: 1 if decode(answer[:1]).strip() else 2]),
-            generated=self._free()[0].strip() if probe.decoding == "free" else None,
+            generated=generated and generated.strip(),
+            generated_log_probs=tuple(self.said_log_probs[:length]),
+            said_tokens=tuple(self.said[: len(answer)]),
+            forced_tokens=self.best,
         )
+
+    def _until_special(self, tokens: list[int]) -> tuple[str, bool]:
+        tokenizer = self.decoder.tokenizer
+        end = next((i for i, token in enumerate(tokens) if token in tokenizer.endings), None)
+        return tokenizer.backend.decode(tokens[:end]), end is not None
+
+    def _open(self) -> tuple[str, bool]:
+        """The open answer so far, and whether it has ended."""
+        text, stopped = self._until_special(self.said[:MAX_TOKENS])
+        sentence, ended = first_sentence(text)
+        return sentence, stopped or ended or len(self.said) >= MAX_TOKENS
 
     def _free(self) -> tuple[str, bool]:
         """The free answer so far, and whether it has ended."""
-        tokenizer = self.decoder.tokenizer
-        end = next((i for i, token in enumerate(self.said) if token in tokenizer.endings), None)
-        text = tokenizer.backend.decode(self.said[:end])
+        text, ended = self._until_special(self.said)
         if self.decoder.architecture.fills_blanks:
-            return text, end is not None
+            return text, ended
         # A causal model marks no end, so it gets as many words as the right answer has.
         wanted = content_words(self.probe.answer)
         counts_articles = any(word[0].casefold() in ARTICLES for word in wanted)
@@ -88,4 +127,4 @@ class Branch:
             # The next token may still lengthen the last word, or finish its last character.
             if text[cut:].rstrip("\N{REPLACEMENT CHARACTER}"):
                 return text[:cut], True
-        return text, end is not None
+        return text, ended

@@ -33,7 +33,7 @@ class CausalPasses:
 
     @staticmethod
     def size(tree: Tree) -> int:
-        return sum(branch.text.size + 1 for branch in tree) - len(_trunk(tree)) * (len(tree) - 1)
+        return sum(branch.size + 1 for branch in tree) - len(_trunk(tree)) * (len(tree) - 1)
 
     def __init__(self, decoder: Decoder, trees: Sequence[Tree]) -> None:
         self._decoder, self._memory = decoder, Memory()

@@ -7,9 +7,13 @@ from typing import Literal
 from lm_eval_kecal.edit import NO_EDIT, Edit
 
 CONFIDENCES = ("answer", "token_mean", "first_token")
-# How far the model's own answer is followed: to its first error, to the right answer's length,
-# or to where it ends.
-Decoding = Literal["forced", "length", "free"]
+# How far the model's own answer is followed:
+#   forced   to its first error
+#   length   to the right answer's length
+#   free     to the end of a blank or, in a causal model, for the right answer's number of words
+#   open     to the end of its sentence, whatever the right answer is
+#   a tuple  as `length`, and as `open` for as long as it may become one of these answers
+Decoding = Literal["forced", "length", "free", "open"] | tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -38,8 +42,12 @@ class Score:
     # The log-probability of the right answer's first token. A bare space tells nothing, so the
     # token after one counts with it.
     opening: float = math.nan
-    # With free decoding: the model's whole answer.
+    # With free or open decoding: the model's whole answer and, if open, its log-probabilities.
     generated: str | None = None
+    generated_log_probs: tuple[float, ...] = ()
+    # The tokens of `said`, and the model's first choices under teacher forcing.
+    said_tokens: tuple[int, ...] = ()
+    forced_tokens: tuple[int, ...] = ()
 
     @property
     def is_greedy(self) -> bool:
