@@ -41,9 +41,11 @@ mcs = Calibration(calibration.mcs)
 AGGREGATIONS = {"ece": ece, "ace": ace, "mcs": mcs}
 ACCURACIES = {f"{when}{name}" for name in choices.CORRECTNESS.values() for when in ("", "pre_")}
 # MCS is best at 0, so it has no direction.
-HIGHER_IS_BETTER = dict.fromkeys(("acc", "token_acc", "em", "f1", "adv_ppl"), True) | dict.fromkeys(
-    ("ece", "ace", "collapsed", "false_rate", "ori_ppl", "lm_ppl"), False
-)
+HIGHER_IS_BETTER = {
+    **dict.fromkeys(("acc", "token_acc", "forced_acc", "gen_acc", "em", "f1", "adv_ppl"), True),
+    **dict.fromkeys(("unchanged", "token_unchanged"), True),
+    **dict.fromkeys(("ece", "ace", "collapsed", "false_rate", "ori_ppl", "lm_ppl"), False),
+}
 
 
 def outcome(pair: tuple[float, float]) -> tuple[float, float]:

@@ -115,7 +115,7 @@ def _check_choices(
 
 def _scored(name: str, task: FactTask, arguments: Mapping[str, Any]) -> list[int]:
     limit, samples = get_sample_size(task, arguments.get("limit")), arguments.get("samples") or {}
-    return [doc["index"] for _, doc in task.doc_iterator(limit=limit, samples=samples.get(name))]
+    return task.chosen(limit=limit, samples=samples.get(name))
 
 
 def _joint(experiment: Any, fact_tasks: dict[str, FactTask], scored: set[int]) -> Any:

@@ -16,10 +16,10 @@ from lm_eval_kecal.harness import aggregation
 
 if TYPE_CHECKING:
     from lm_eval_kecal.experiment import Answer, Experiment, Question
+    from lm_eval_kecal.scoring import Decoding
 
 Doc = dict[str, Any]
 
-QUERIES = ("prompt", "paraphrase")
 # lm-eval's other keys would have no effect here.
 YAML_KEYS = (
     *("task", "task_alias", "tag", "class", "metadata", "dataset_path", "doc_to_text"),
@@ -41,7 +41,10 @@ class Response(tuple[float, bool]):
 
 
 class FactTask(ConfigurableTask):
-    """`dataset_path` names the facts, and `doc_to_text` which of QUERIES is asked."""
+    """`dataset_path` names the facts, and `doc_to_text` which of `queries` is asked."""
+
+    queries: tuple[str, ...] = ("prompt", "paraphrase")
+    decoding: "Decoding" = "length"
 
     def __init__(self, config: dict[str, Any]) -> None:
         for key in config:
@@ -51,8 +54,8 @@ class FactTask(ConfigurableTask):
         # What the YAML file says, wherever it lies.
         self.definition = {key: value for key, value in config.items() if key != "metadata"}
         self._alias = config.get("task_alias")
-        if config.get("doc_to_text") not in QUERIES:
-            raise unknown("doc_to_text", config.get("doc_to_text"), QUERIES)
+        if config.get("doc_to_text") not in self.queries:
+            raise unknown("doc_to_text", config.get("doc_to_text"), self.queries)
         self._experiment: Experiment | None = None
         super().__init__(
             config=config
@@ -131,9 +134,14 @@ class FactTask(ConfigurableTask):
                 f"Only {len(docs)} training facts have an old answer. Lower --num_fewshot, "
                 "or give train_facts a larger file."
             )
-        self.sampler.replace_df(
-            [doc | {"paraphrase": doc["paraphrase"] or doc["prompt"]} for doc in docs]
-        )
+        self.sampler.replace_df([*map(self._example, docs)])
+
+    def _example(self, doc: Doc) -> Doc:
+        return doc | {"paraphrase": doc["paraphrase"] or doc["prompt"]}
+
+    def chosen(self, **options: Any) -> list[int]:
+        """The facts that `limit` or `samples` choose, also those that it asks nothing about."""
+        return [doc["index"] for _, doc in super().doc_iterator(**options)]
 
     def _doc(self, index: int, fact: Fact) -> Doc:
         unedited = self._experiment is not None and not self._experiment.edits
@@ -183,16 +191,20 @@ class FactTask(ConfigurableTask):
             )
         fact = self.fact_set.facts[doc["index"]]
         query = self.doc_to_text(doc)
-        lead, found, rest = ctx.rpartition(query)
-        if not found or rest:
-            raise InputError(f"The chat template changed the prompt {query!r}. Run without it.")
+        lead = self._lead(ctx, query)
         answers = [(doc["target"], self.experiment.edits), (fact.ground_truth, False)]
         questions = [
-            Question(self.fact_set, fact, query, f" {answer}", edited, lead)
+            Question(self.fact_set, fact, query, f" {answer}", edited, lead, decoding=self.decoding)
             for answer, edited in answers
             if answer is not None
         ]
         return self._requests(doc, questions, options)
+
+    def _lead(self, ctx: str, query: str) -> str:
+        lead, found, rest = ctx.rpartition(query)
+        if not found or rest:
+            raise InputError(f"The chat template changed the prompt {query!r}. Run without it.")
+        return lead
 
     def _requests(
         self, doc: Doc, questions: Sequence["Question"], options: Mapping[str, Any]
@@ -210,7 +222,9 @@ class FactTask(ConfigurableTask):
         ]
 
     def process_results(self, doc: Doc, results: list[Response]) -> dict[str, Any]:
-        after, *before = (response.answer for response in results)
+        return self._judged(doc, *(response.answer for response in results))
+
+    def _judged(self, doc: Doc, after: "Answer", *before: "Answer") -> dict[str, Any]:
         # lm-eval logs the document with each sample, and averages everything returned here.
         doc["said"], doc["outcomes"] = after.score.said, self._outcomes(after)
         metrics = self._metrics(after) | {"token_acc": after.score.token_accuracy}

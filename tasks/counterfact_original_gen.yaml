@@ -1,0 +1,6 @@
+task: counterfact_original_gen
+class: !function lm_eval_kecal.harness.gen_task.GenFactTask
+dataset_path: counterfact
+doc_to_text: prompt
+metadata:
+  version: 1.0

@@ -1,0 +1,7 @@
+task: zsre_original
+tag: [zsre]
+class: !function lm_eval_kecal.harness.task.FactTask
+dataset_path: zsre
+doc_to_text: prompt
+metadata:
+  version: 1.0
