@@ -90,7 +90,7 @@ def _task_baseline(task: Task, run: Run) -> TaskBaseline:
     pooled = (t for t in run.tasks.values() if t.name in task.members and t.suffix == task.suffix)
     return TaskBaseline(
         measured_on=MeasuredOn(
-            asks=task.query or "choices",
+            asks=task.asks,
             bins=task.bins,
             confidence=task.confidence,
             count=len(task.after),

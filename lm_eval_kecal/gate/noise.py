@@ -36,7 +36,7 @@ class Noise:
         return rounding + (0 if metric == "acc" else self.margin + self.scatter / len(old) ** 0.5)
 
     def of_mean(self, count: int) -> float:
-        """For token_acc, of which no samples are kept."""
+        """For a share such as token_acc, of which no samples are kept."""
         return self._tie_count(count) / count
 
     def _tie_count(self, count: int) -> int:

@@ -9,11 +9,13 @@ from typing import Any
 
 from lm_eval_kecal.errors import InputError, unknown
 from lm_eval_kecal.files import read_bytes
-from lm_eval_kecal.results import Task
+from lm_eval_kecal.results.runs import BY_FACT, BY_PROBE, Task
 
 # 1 if a rise is worse, and -1 if a fall is. `mcs` stands for |MCS|.
 _WORSE = {"acc": -1, "ece": 1, "ace": 1, "mcs": 1}
-WORSE = _WORSE | {"token_acc": -1, "collapsed": 1} | {f"pre_{k}": v for k, v in _WORSE.items()}
+# Of these, a baseline keeps no samples.
+MEANS = dict.fromkeys((*BY_FACT, *BY_PROBE), -1) | {"collapsed": 1}
+WORSE = _WORSE | MEANS | {f"pre_{k}": v for k, v in _WORSE.items()}
 NORM = "_norm"
 METRICS = [*WORSE, *(f"{when}{name}{NORM}" for when in ("", "pre_") for name in _WORSE)]
 KINDS = ("tolerance", "limits")
@@ -31,8 +33,9 @@ class Rule:
     from_file: bool = False
 
     def covers(self, task: Task) -> bool:
-        """`counterfact` stands for its family here, as it does in --tasks."""
-        return self.task in (None, task.name, task.has_facts and task.name.partition("_")[0])
+        """`counterfact` stands for its original prompts and paraphrases, as in --tasks."""
+        tagged = task.has_facts and not (task.has_probes or task.generates)
+        return self.task in (None, task.name, tagged and task.name.partition("_")[0])
 
 
 @dataclass(frozen=True)

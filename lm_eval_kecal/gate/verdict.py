@@ -11,7 +11,7 @@ from lm_eval_kecal.choices import NOT_FINITE
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.gate.baseline import DIGITS, Baseline, Sample, sample_keys
 from lm_eval_kecal.gate.noise import FULL, Noise
-from lm_eval_kecal.gate.rules import WORSE, Rules
+from lm_eval_kecal.gate.rules import MEANS, WORSE, Rules
 from lm_eval_kecal.intervals import Estimate
 from lm_eval_kecal.report.measures import differences
 from lm_eval_kecal.results import PERPLEXITIES, SHARES, Outcomes, Run, Task
@@ -149,7 +149,7 @@ class _Pair:
         keys, samples = sample_keys(task), [one.samples(task.key) for one in (old, new)]
         # By the metrics' prefix.
         self.outcomes = {
-            prefix: [_outcomes({i: own[keys[i]] for i in shared}, place) for own in samples]
+            prefix: [_outcomes({i: own[keys[i]] for i in shared}, place, task) for own in samples]
             for prefix, place in (("", 0), ("pre_", 2))
             if (shared := [i for i in keys if all(len(own[keys[i]]) > place for own in samples)])
         }
@@ -190,8 +190,9 @@ class _Pair:
         if plain == "mcs":
             old, new = abs(old), abs(new)
         pair = self.outcomes.get(_prefix(metric))
-        if plain in ("token_acc", "collapsed") or pair is None:
-            pair, noise = None, self.noise.of_mean(len(self.task.after)) * (plain == "token_acc")
+        if plain in MEANS or pair is None:
+            count = len(self.task.others.get(plain, self.task.after))
+            pair, noise = None, self.noise.of_mean(count) * (plain in MEANS.keys() - {"collapsed"})
         else:
             noise = self.noise.allowance(plain, pair[0], pair[1], self.task.bins)
         tolerance, limit = self._rule("tolerance", metric), self._rule("limits", metric)
@@ -225,5 +226,6 @@ def _prefix(metric: str) -> str:
     return "pre_" if metric.startswith("pre_") else ""
 
 
-def _outcomes(samples: dict[int, Sample], place: int) -> Outcomes:
-    return Outcomes.of((index, own[place + 1], own[place]) for index, own in samples.items())
+def _outcomes(samples: dict[int, Sample], place: int, task: Task) -> Outcomes:
+    rows = ((index, own[place + 1], own[place]) for index, own in samples.items())
+    return Outcomes.of(rows, task.has_probes)

@@ -65,7 +65,8 @@ def _compare(first: Task, second: Task) -> TaskComparison:
         notes.append("The runs differ in what goes before a prompt: examples or a chat template.")
     elif reworded := _reworded(first, second):
         notes.append(f"The runs' prompts differ on {counted(len(reworded), first.noun)}.")
-    if first.has_facts and not first.assessment and first.edited != second.edited:
+    answers_change = first.has_facts and not (first.assessment or first.has_probes)
+    if answers_change and first.edited != second.edited:
         notes.append("The unedited run is scored on the old answers and the other on the new ones.")
     values = [outcomes.metrics(bins) for outcomes in (old, new)]
     was, now = (value | {"abs_mcs": abs(value["mcs"])} for value in values)
@@ -84,8 +85,8 @@ def _obstacle(first: Task, second: Task) -> str | None:
     if first.facts and second.facts and first.facts.sha256 != second.facts.sha256:
         files = (f"{own.name} (sha256 {own.sha256:.8})" for own in (first.facts, second.facts))
         return f"the facts differ: {' and '.join(files)}."
-    if first.query != second.query:
-        return f"one run asks the {first.query} and the other the {second.query}."
+    if first.asks != second.asks:
+        return f"one run asks the {first.asks} and the other the {second.asks}."
     if first.confidence != second.confidence:
         return (
             f"confidence is {first.confidence} in one run and {second.confidence} in the other. "
@@ -94,7 +95,7 @@ def _obstacle(first: Task, second: Task) -> str | None:
     if not first.questions.keys() & second.questions.keys():
         return f"the runs scored no {first.noun} in common."
     if first.has_facts and (changed := _reworded(first, second)):
-        return f"fact {min(changed)} has different prompts in the two runs."
+        return f"fact {first.questions[min(changed)].number} has different prompts in the two runs."
     return None
 
 

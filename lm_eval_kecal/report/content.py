@@ -14,7 +14,12 @@ from lm_eval_kecal.report.measures import Measures, Side, measure
 from lm_eval_kecal.results import PERPLEXITIES, SHARES, Run, Task, read_results
 
 UNEDITED = "unedited"
-QUERY_TITLES = {"prompt": "Original prompts", "paraphrase": "Paraphrases"}
+QUERY_TITLES = {
+    "prompt": "Original prompts",
+    "paraphrase": "Paraphrases",
+    "portability": "Portability",
+    "locality": "Locality",
+}
 # Half of a table's last digit. Batches of other sizes round the unedited scores differently.
 SAME_FIGURE = 5e-4
 # Of multiple-choice tasks and groups. More figures than this are slow, and go unread.
@@ -65,7 +70,8 @@ class TaskRows:
             return "Multiple choice" + ", length-normalised" * bool(self.task.suffix)
         if self.task.assessment:
             return "Triples"
-        return QUERY_TITLES.get(self.task.query, self.task.query)
+        title = QUERY_TITLES.get(self.task.query, self.task.query)
+        return title + ", free generation" * self.task.generates
 
     @property
     def title(self) -> str:
@@ -99,10 +105,10 @@ class Report:
     @cached_property
     def tasks(self) -> list[TaskRows]:
         """Original prompts first, as in the paper; groups before their tasks."""
-        found: dict[tuple[str | None, str], dict[str, list[Entry]]] = {}
+        found: dict[tuple[str, str], dict[str, list[Entry]]] = {}
         for entry in self.entries:
             for key, task in entry.run.tasks.items():
-                by_model = found.setdefault((task.query, key), {})
+                by_model = found.setdefault((task.asks, key), {})
                 by_model.setdefault(entry.run.model, []).append(entry)
         word = UNEDITED if self.has_editor else ""
         tasks = [
@@ -130,11 +136,12 @@ def _within(group: Task, other: Task) -> bool:
     return bool(group.members) and set(group.members) < set(other.members)
 
 
-def _order(task: Task) -> tuple[bool, bool, str, int, str]:
+def _order(task: Task) -> tuple[bool, bool, bool, str, int, str]:
     return (
         not task.has_facts,
+        task.has_probes,
         task.query != "prompt",
-        task.query or "",
+        task.asks,
         -len(task.members),
         task.key,
     )

@@ -70,7 +70,10 @@ def _figures(measures: Measures) -> dict[str, dict[str, float]]:
         figures["mcs_shift"] = {"value": shift, "n": len(measures.before.outcomes)}
     for name, change in measures.repair.items():
         figures[f"{name}_{'ratio' if name in PERPLEXITIES else 'shift'}"] = asdict(change)
-    return figures | {f"{name}_shift": asdict(shift) for name, shift in measures.shifts.items()}
+    figures |= {f"{name}_shift": asdict(shift) for name, shift in measures.shifts.items()}
+    for kind, own in measures.kinds.items():
+        figures |= {f"{name}/{kind}": figure for name, figure in _figures(own).items()}
+    return figures
 
 
 def _suffixed(task: Task, values: dict[str, Any]) -> dict[str, Any]:
@@ -108,8 +111,11 @@ def _run(entry: Entry) -> dict[str, Any]:
 
 
 def _setup(task: Task) -> dict[str, Any]:
-    unused = None if task.assessment else {"text"}
+    used = {"text": task.assessment, "generates": task.generates}
+    unused = {key for key, value in used.items() if not value}
+    kinds = {k: {"n": len(t.after), "facts": t.after.fact_count} for k, t in task.kinds.items()}
     return {
+        **({"facts": task.after.fact_count, "kinds": kinds} if kinds else {}),
         "query": task.query,
         "n": len(task.after),
         "pre_n": len(task.before or ()),

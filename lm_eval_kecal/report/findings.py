@@ -27,7 +27,7 @@ def _shift(measures: Measures) -> str:
     if measures.before is None or measures.paired_mcs is None:
         mcs = measures.after.estimates["mcs"]
         lack = (
-            "The facts have no old answers"
+            f"The {measures.task.noun}s have no old answers"
             if measures.task.has_facts
             else "The unedited model was not scored"
         )

@@ -4,10 +4,11 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lm_eval_kecal import calibration, intervals
 from lm_eval_kecal.intervals import Estimate, Resampled
-from lm_eval_kecal.report import assessed
+from lm_eval_kecal.report import assessed, clustered
 from lm_eval_kecal.report.relations import Relation, by_relation
 from lm_eval_kecal.results import Outcomes, Task
 
@@ -57,6 +58,8 @@ class Measures:
     # For a task of triples. The changes in its own metrics are empty if nothing was edited.
     repair: dict[str, Estimate]
     relations: list[Relation]
+    # For a task of probes.
+    kinds: dict[str, "Measures"]
 
 
 def measure(task: Task) -> Measures:
@@ -65,23 +68,26 @@ def measure(task: Task) -> Measures:
     for name, values in task.others.items():
         estimate = (
             intervals.proportion(values)
-            if name == "collapsed"
+            if name in ("collapsed", "forced_acc")
             else intervals.mean(values).estimate()
         )
         after.estimates[name] = _at(estimate, task.metrics[name])
+    for name, values in task.by_probe.items():
+        after.estimates[name] = _at(clustered.share(values, task.after.facts), task.metrics[name])
     before = _side(task, task.before, "pre_") if task.before else None
     shifts, paired_mcs = {}, None
     if task.before and task.edited:
         paired = task.after.shared_with(task.before)
         shifts = differences(task.before, paired, bins, ("ece", "ace", "abs_mcs", "mcs"))
         shifts["mcs"] = _at(shifts["mcs"], task.metrics["mcs_shift"])
-        paired_mcs = _resampled(paired, "mcs", bins).estimate()
+        paired_mcs = _estimate(_resampled(paired, "mcs", bins), paired)
     wrong = np.flatnonzero(task.after.correct == 0)
     surest = wrong[np.argsort(-task.after.confidence[wrong], kind="stable")[:MISTAKES_SHOWN]]
     mistakes = [answer(task, task.after, place) for place in surest]
     repair = assessed.changes(task.assessment) if task.assessment and task.edited else {}
     relations = by_relation(task.assessment) if task.assessment else []
-    return Measures(task, after, before, shifts, paired_mcs, mistakes, repair, relations)
+    kinds = {kind: measure(own) for kind, own in task.kinds.items()}
+    return Measures(task, after, before, shifts, paired_mcs, mistakes, repair, relations, kinds)
 
 
 def differences(
@@ -91,7 +97,7 @@ def differences(
     if not np.array_equal(first.index, second.index):
         raise ValueError("Only outcomes of the same questions can be paired.")
     return {
-        name: (_resampled(second, name, bins) - _resampled(first, name, bins)).estimate()
+        name: _estimate(_resampled(second, name, bins) - _resampled(first, name, bins), first)
         for name in metrics
     }
 
@@ -109,6 +115,8 @@ def answer(task: Task, outcomes: Outcomes, place: int) -> Answer:
 # Resampling is most of a report's time, and a task's shifts reuse that of its two sides.
 @lru_cache(maxsize=16)
 def _resampled(outcomes: Outcomes, metric: str, bins: int) -> Resampled:
+    if outcomes.of_probes:
+        return clustered.resampled(outcomes, metric, bins)
     confidence, correct = outcomes.confidence, outcomes.correct
     if metric in ("acc", "conf"):
         return intervals.mean(correct if metric == "acc" else confidence)
@@ -117,14 +125,24 @@ def _resampled(outcomes: Outcomes, metric: str, bins: int) -> Resampled:
     return (intervals.mcs if metric == "mcs" else intervals.abs_mcs)(confidence, correct)
 
 
+def _estimate(resampled: Resampled, outcomes: Outcomes) -> Estimate:
+    return replace(resampled.estimate(), n=len(outcomes))
+
+
+def _accuracy(outcomes: Outcomes, kept: NDArray[np.bool_] | slice = slice(None)) -> Estimate:
+    if outcomes.of_probes:
+        return clustered.share(outcomes.correct[kept], outcomes.facts[kept])
+    return intervals.proportion(outcomes.correct[kept])
+
+
 def _side(task: Task, outcomes: Outcomes, prefix: str) -> Side:
     bins = task.bins
-    confidence, correct = outcomes.confidence, outcomes.correct
+    confidence = outcomes.confidence
     estimates = {
         name: _at(
-            intervals.proportion(correct)
+            _accuracy(outcomes)
             if name == "acc"
-            else _resampled(outcomes, name, bins).estimate(),
+            else _estimate(_resampled(outcomes, name, bins), outcomes),
             task.metrics[prefix + name],
         )
         for name in COMPARED
@@ -139,7 +157,7 @@ def _side(task: Task, outcomes: Outcomes, prefix: str) -> Side:
             number / bins,
             (number + 1) / bins,
             float(confidence[which == number].mean()),
-            intervals.proportion(correct[which == number]),
+            _accuracy(outcomes, which == number),
         )
         for number in np.unique(which).tolist()
     ]

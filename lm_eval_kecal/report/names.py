@@ -145,7 +145,7 @@ def _choices(run: Run) -> Options:
                 "text": record.text and record.text.name,
             }
         if task.has_facts:
-            options |= {"confidence": task.confidence, "n": len(task.after)}
+            options |= {"confidence": task.confidence, "n": task.after.fact_count}
         return spelled(options | {"bins": task.bins} | task.prompting)
 
     options = _joined(map(of_task, run.tasks.values()))

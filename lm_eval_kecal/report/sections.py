@@ -6,6 +6,7 @@ from lm_eval_kecal.report.document import Cells, Number, Section, Statements, Ta
 from lm_eval_kecal.report.findings import finding
 from lm_eval_kecal.report.knowledge import knowledge_sections
 from lm_eval_kecal.report.pairs import comparison_sections
+from lm_eval_kecal.report.probing import probing_sections
 from lm_eval_kecal.report.tables import (
     calibration_cells,
     change_cells,
@@ -23,6 +24,7 @@ def sections(report: Report, brief: bool = False) -> list[Section]:
     """`brief` cuts the lists to what a terminal can take."""
     noun = wording.noun(report)
     cut_off = "the model's answer is cut off at the length of the right one."
+    cut_off += " A free one is not." * any(rows.task.generates for rows in report.tasks)
     every = [
         *knowledge_sections(report),
         wrong_facts_section(report, brief),
@@ -58,6 +60,7 @@ def sections(report: Report, brief: bool = False) -> list[Section]:
             "collapsed is the share of edits that ruined the model on ordinary prose.",
             tables(report, edit_cells),
         ),
+        *probing_sections(report),
         *(section for pair in report.comparisons for section in comparison_sections(report, pair)),
         Section(
             "mistakes",

@@ -1,20 +1,22 @@
 """The tables of figures: one for each fact task, and one for all multiple-choice tasks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from lm_eval_kecal.report.content import Report, Row, TaskRows, conditions
 from lm_eval_kecal.report.document import Cells, Number, Table
 from lm_eval_kecal.report.measures import Answer
 from lm_eval_kecal.report.text import counted, label, number
-from lm_eval_kecal.results import Task
+from lm_eval_kecal.results import Outcomes, Task
 
 # Cells that say what a row was measured on.
 CONDITIONS = ("n", "text")
 
 
-def tables(report: Report, cells: Callable[[Row], Cells | None]) -> list[Table]:
+def tables(
+    report: Report, cells: Callable[[Row], Cells | None], only: Sequence[TaskRows] = ()
+) -> list[Table]:
     by_title: dict[str, list[TaskRows]] = {}
-    for task in report.tasks:
+    for task in only or report.tasks:
         by_title.setdefault(task.title if task.task.has_facts else task.prompts, []).append(task)
     column = "editor" if report.has_editor else "run"
     made = (_table(title, tasks, cells, column) for title, tasks in by_title.items())
@@ -60,6 +62,12 @@ def identified(task: Task, answer: Answer) -> Cells:
     }
 
 
+def size(outcomes: Outcomes) -> str:
+    if outcomes.of_probes:
+        return f"{counted(len(outcomes), 'probe')} of {counted(outcomes.fact_count, 'fact')}"
+    return f"{len(outcomes):,}"
+
+
 def calibration_cells(row: Row) -> Cells:
     estimates, task = row.side.estimates, row.measures.task
     acc, pooled = Number.of(estimates["acc"]), Number("")
@@ -67,7 +75,7 @@ def calibration_cells(row: Row) -> Cells:
         own = task.harness_accuracy.get("acc" if row.side is row.measures.after else "pre_acc")
         acc, pooled = Number("" if own is None else number(own)), acc
     return {
-        "n": f"{len(row.side.outcomes):,}",
+        "n": size(row.side.outcomes),
         f"acc{task.suffix}": acc,
         label("pooled_acc"): pooled,
         "ECE": Number.of(estimates["ece"]),
@@ -80,7 +88,7 @@ def shift_cells(row: Row) -> Cells:
     shift = row.measures.shifts.get("mcs") if row.edited else None
     n = len(row.side.outcomes)
     return {
-        "n": f"{n:,}" + (f" (shift: {shift.n:,})" if shift and shift.n != n else ""),
+        "n": size(row.side.outcomes) + (f" (shift: {shift.n:,})" if shift and shift.n != n else ""),
         "conf": Number.of(row.side.estimates["conf"]),
         "MCS": Number.of(row.side.estimates["mcs"], signed=True),
         "mcs_shift": Number.of(shift, signed=True),
@@ -91,7 +99,8 @@ def change_cells(row: Row) -> Cells | None:
     if not (row.edited and (shifts := row.measures.shifts)):
         return None
     changes = {label(m): Number.of(shifts[m], signed=True) for m in ("ece", "ace", "abs_mcs")}
-    return {"n": f"{shifts['mcs'].n:,}", **changes}
+    # The paired outcomes are those that have a before.
+    return {"n": size((row.measures.before or row.side).outcomes), **changes}
 
 
 def edit_cells(row: Row) -> Cells | None:
@@ -99,4 +108,4 @@ def edit_cells(row: Row) -> Cells | None:
     if not any(estimates.values()):
         return None
     figures = {name: Number.of(estimate) for name, estimate in estimates.items()}
-    return {"n": f"{len(row.side.outcomes):,}", **figures}
+    return {"n": size(row.side.outcomes), **figures}

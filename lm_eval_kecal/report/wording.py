@@ -31,6 +31,8 @@ def summary(report: Report) -> str:
             if name in used
         ),
     ]
+    if any(rows.task.has_probes for rows in report.tasks):
+        sentences.append("A fact's probes count one by one, and are resampled together.")
     if len(report.featured) < len(report.tasks):
         sentences.append(
             "The tables hold every task. Figures and lists hold groups, and tasks outside any "
@@ -58,10 +60,15 @@ def findings_lead(report: Report) -> str:
 
 def _scoring(report: Report) -> str:
     changed = "edited models are scored on the new answers, unedited ones on the old."
-    kinds = {bool(rows.task.assessment) for rows in report.tasks if rows.task.has_facts}
+    facts = [rows.task for rows in report.tasks if rows.task.has_facts]
+    kinds = {bool(task.assessment) for task in facts if not task.has_probes}
+    probes = (
+        "On portability and locality, edited and unedited models alike are scored on each "
+        "probe's first answer. "
+    ) * any(task.has_probes for task in facts)
     if True not in kinds:
-        return about_facts(report, changed)
-    return (
+        return about_facts(report, changed) * bool(kinds) + probes
+    return probes + (
         "On triples, the first test template is asked, and the right answer is the same before "
         "and after editing. " + f"On other fact tasks, {changed} " * (False in kinds)
     )

@@ -8,7 +8,7 @@ from typing import Any
 
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.results.assessment import PERPLEXITIES
-from lm_eval_kecal.results.runs import Task
+from lm_eval_kecal.results.runs import BY_FACT, BY_PROBE, Task
 from lm_eval_kecal.results.stored import RESTORE, NotMeasuredError, ResultsFile
 
 # Sums taken in another order differ in their last digits. For a perplexity, this is relative.
@@ -33,7 +33,7 @@ def confirmed(
     metrics = task.computed().metrics
     recorded = file.figures(name, task.filter, task.suffix)
     samples, results = file.samples_path(name), file.path.name
-    for metric in filter(binding, ("pre_acc", "token_acc", "collapsed")):
+    for metric in filter(binding, ("pre_acc", *BY_FACT, *BY_PROBE)):
         if metric in recorded and metric not in metrics:
             raise InputError(
                 f"{samples} lacks the {metric}{task.suffix} that {results} has. {RESTORE}"

@@ -12,7 +12,12 @@ Loss = Annotated[float, Field(ge=-0.01, le=1e100, allow_inf_nan=False)]
 Losses = list[tuple[Loss, Annotated[int, Field(ge=1, lt=2**31)]]]
 
 
-class Doc(BaseModel):
+class Answered(BaseModel):
+    outcomes: dict[str, tuple[Share, bool]] = {}
+    pre_outcomes: dict[str, tuple[Share, bool]] = {}
+
+
+class Doc(Answered):
     index: int = Field(ge=0, lt=2**31)
     prompt: str
     paraphrase: str | None
@@ -21,8 +26,9 @@ class Doc(BaseModel):
     target_new: str | None = None
     ground_truth: str | None = None
     said: str
-    outcomes: dict[str, tuple[Share, bool]] = {}
-    pre_outcomes: dict[str, tuple[Share, bool]] = {}
+    # In free generation: all that count as right.
+    answers: list[str] = []
+    pre_answers: list[str] = []
 
 
 class Sample(BaseModel):
@@ -30,9 +36,32 @@ class Sample(BaseModel):
     acc: Hit
     conf: Share
     token_acc: Share | None = None
+    token_unchanged: Share | None = None
+    forced_acc: Hit | None = None
     collapsed: Hit | None = None
     pre_acc: Hit | None = None
     pre_conf: Share | None = None
+
+
+class Probe(Answered):
+    kind: str
+    prompt: str
+    said: str
+    answers: list[str] = Field(min_length=1)
+    shares: dict[str, Share]
+
+
+class ProbedDoc(Doc):
+    said: str = ""
+    probes: list[Probe] = Field(min_length=1)
+
+
+class ProbedSample(Sample):
+    """Its figures are means over its probes."""
+
+    doc: ProbedDoc
+    acc: Share
+    pre_acc: Share | None = None
 
 
 class TripleDoc(Doc):

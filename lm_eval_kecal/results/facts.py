@@ -1,6 +1,7 @@
 """Reads a fact task."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 from hashlib import sha256
 
@@ -8,9 +9,19 @@ import numpy as np
 
 from lm_eval_kecal import choices
 from lm_eval_kecal.errors import InputError
+from lm_eval_kecal.facts.fact import PROBE_GROUPS
 from lm_eval_kecal.results.confirming import confirmed
-from lm_eval_kecal.results.fact_samples import Doc, Sample, TripleSample
-from lm_eval_kecal.results.runs import Outcomes, Question, Task
+from lm_eval_kecal.results.fact_samples import (
+    Answered,
+    Doc,
+    Probe,
+    ProbedDoc,
+    ProbedSample,
+    Sample,
+    TripleSample,
+)
+from lm_eval_kecal.results.probes import with_probes
+from lm_eval_kecal.results.runs import BY_FACT, PROBE_STRIDE, Outcomes, Question, Task
 from lm_eval_kecal.results.stored import RESTORE, Record, ResultsFile
 from lm_eval_kecal.results.triples import is_assessed, read_assessment
 
@@ -31,7 +42,9 @@ def read_fact_task(file: ResultsFile, name: str, confidence: str | None) -> Task
     config, record = file.content.configs[name], file.record(name, "kecal", Record)
     if record is None or record.facts is None:
         raise InputError(f"The record of {name} in {file.path} names no facts. {RESTORE}")
-    schema = TripleSample if is_assessed(file, name, record) else Sample
+    query = str(config.doc_to_text)
+    schema: type[Sample] = ProbedSample if query in PROBE_GROUPS else Sample
+    schema = TripleSample if is_assessed(file, name, record) else schema
     samples = sorted(file.samples(name, schema), key=lambda sample: sample.doc.index)
     docs = {sample.doc.index: sample.doc for sample in samples}
     if not 0 < len(docs) == len(samples) == file.count(name):
@@ -43,10 +56,9 @@ def read_fact_task(file: ResultsFile, name: str, confidence: str | None) -> Task
     ]
     others = {
         metric: [value for s in samples if (value := getattr(s, metric)) is not None]
-        for metric in ("token_acc", "collapsed")
+        for metric in BY_FACT
     }
     triples = [sample for sample in samples if isinstance(sample, TripleSample)]
-    query = str(config.doc_to_text)
     task = Task(
         name=name,
         query=query,
@@ -60,17 +72,42 @@ def read_fact_task(file: ResultsFile, name: str, confidence: str | None) -> Task
         others={metric: np.array(values) for metric, values in others.items() if values},
         assessment=read_assessment(file, name, record, triples) if triples else None,
     )
-    return _redefined(confirmed(task, file, name), docs, confidence or task.confidence, file)
+    probes = {
+        index * PROBE_STRIDE + place: probe
+        for index, doc in docs.items()
+        for place, probe in enumerate(doc.probes if isinstance(doc, ProbedDoc) else ())
+    }
+    if probes:
+        asked = {i: _probe(task.questions[i // PROBE_STRIDE], p) for i, p in probes.items()}
+        task = with_probes(replace(task, questions=asked), probes, file)
+    task = confirmed(task, file, name)
+    return _redefined(task, probes or docs, confidence or task.confidence, file)
 
 
 def _question(task: str, doc: Doc, query: str) -> Question:
     asked = (doc.paraphrase or "") if query == "paraphrase" else doc.prompt
-    fact = json.dumps([doc.subject, doc.prompt, asked, doc.target_new, doc.ground_truth])
-    identity = sha256(fact.encode()).hexdigest()
+    fact = [doc.subject, doc.prompt, asked, doc.target_new, doc.ground_truth]
+    identity = _hash(*fact, *doc.answers, *doc.pre_answers)
     return Question(task, doc.index, asked, doc.target, doc.said.removeprefix(" "), None, identity)
 
 
-def _redefined(task: Task, docs: dict[int, Doc], confidence: str, file: ResultsFile) -> Task:
+def _probe(fact: Question, probe: Probe) -> Question:
+    return replace(
+        fact,
+        prompt=probe.prompt,
+        right_answer=probe.answers[0],
+        said=probe.said.removeprefix(" "),
+        identity=_hash(fact.identity, probe.kind, probe.prompt, *probe.answers),
+    )
+
+
+def _hash(*texts: str | None) -> str:
+    return sha256(json.dumps(texts).encode()).hexdigest()
+
+
+def _redefined(
+    task: Task, docs: Mapping[int, Answered], confidence: str, file: ResultsFile
+) -> Task:
     if confidence == task.confidence:
         return task
 
@@ -82,12 +119,13 @@ def _redefined(task: Task, docs: dict[int, Doc], confidence: str, file: ResultsF
                 f"do not hold {confidence}. Leave out --confidence, or run lm_eval again with "
                 f"confidence={confidence}."
             )
-        return Outcomes.of([(index, *held[confidence]) for index, held in stored.items()])
+        return Outcomes.of([(i, *held[confidence]) for i, held in stored.items()], task.has_probes)
 
     task = replace(
         task,
         confidence=confidence,
         after=redefine(task.after, "outcomes"),
         before=redefine(task.before, "pre_outcomes") if task.before else None,
+        kinds={kind: _redefined(own, docs, confidence, file) for kind, own in task.kinds.items()},
     )
     return task.computed()

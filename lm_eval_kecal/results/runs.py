@@ -14,20 +14,36 @@ from lm_eval_kecal.results.stored import NO_FILTER, FactsFile, Record
 
 # The definitions of confidence on a multiple-choice task, by their metrics' suffix.
 TOP_CHOICE = {"": "top_choice", "_norm": "top_choice_norm"}
+# A probe's index is its fact's times this, plus its place among that fact's probes.
+PROBE_STRIDE = 2**30
+# The metrics that are plain means over facts, and over probes.
+BY_FACT = ("token_acc", "token_unchanged", "forced_acc", "collapsed")
+BY_PROBE = ("gen_acc", "unchanged")
 
 
 @dataclass(frozen=True, eq=False)
 class Outcomes:
-    """One entry for each fact or question, by rising index."""
+    """One entry for each fact, probe or question, by rising index."""
 
     index: Integers
     confidence: Floats
     correct: Floats
+    of_probes: bool = False
 
     @classmethod
-    def of(cls, rows: Iterable[tuple[int, float, float]]) -> "Outcomes":
-        index, confidence, correct = zip(*sorted(rows), strict=True)
-        return cls(np.array(index, np.intp), np.array(confidence, float), np.array(correct, float))
+    def of(cls, rows: Iterable[tuple[int, float, float]], of_probes: bool = False) -> "Outcomes":
+        index, *columns = zip(*sorted(rows), strict=True)
+        confidence, correct = (np.array(column, float) for column in columns)
+        return cls(np.array(index, np.intp), confidence, correct, of_probes)
+
+    @property
+    def facts(self) -> Integers:
+        """The fact of each. Those of one fact are not independent."""
+        return self.index // PROBE_STRIDE if self.of_probes else self.index
+
+    @property
+    def fact_count(self) -> int:
+        return len(np.unique(self.facts))
 
     def rows(self) -> Iterable[tuple[int, float, float]]:
         columns = self.index.tolist(), self.confidence.tolist(), self.correct.tolist()
@@ -40,7 +56,7 @@ class Outcomes:
         kept = np.isin(self.index, other.index)
         if kept.all():
             return self
-        return Outcomes(self.index[kept], self.confidence[kept], self.correct[kept])
+        return Outcomes(self.index[kept], self.confidence[kept], self.correct[kept], self.of_probes)
 
     def metrics(self, bins: int) -> dict[str, float]:
         return {
@@ -74,7 +90,7 @@ class Task:
     """A task or a group, under one definition of confidence."""
 
     name: str
-    # "prompt" or "paraphrase" for a fact task, and None for a multiple-choice one.
+    # A fact task's `doc_to_text`, and None for a multiple-choice one.
     query: str | None
     # None if the model was not edited-hf.
     record: Record | None
@@ -88,8 +104,12 @@ class Task:
     after: Outcomes
     # For facts, of those that have an old answer.
     before: Outcomes | None
-    # Per fact, where the run has them: token_acc and collapsed.
+    # Those of BY_FACT that the run has, per fact.
     others: dict[str, Floats] = field(default_factory=dict)
+    # Those of BY_PROBE, in the order of `after`.
+    by_probe: dict[str, Floats] = field(default_factory=dict)
+    # The same task on each kind of probe alone.
+    kinds: dict[str, "Task"] = field(default_factory=dict)
     # For a task of triples, whose right answer is the same before and after.
     assessment: Assessment | None = None
     # Without `suffix`, which their names get in a file.
@@ -114,13 +134,25 @@ class Task:
         return self.query is not None
 
     @property
+    def has_probes(self) -> bool:
+        return self.after.of_probes
+
+    @property
+    def generates(self) -> bool:
+        return self.record is not None and self.record.generates
+
+    @property
+    def asks(self) -> str:
+        return (self.query or "choices") + " by free generation" * self.generates
+
+    @property
     def facts(self) -> FactsFile | None:
         """Those that it asks about."""
         return self.record.facts if self.record and self.has_facts else None
 
     @property
     def noun(self) -> str:
-        return "fact" if self.has_facts else "question"
+        return "probe" if self.has_probes else "fact" if self.has_facts else "question"
 
     def asked(self, index: int) -> str:
         return self.questions[index].prompt
@@ -128,7 +160,7 @@ class Task:
     def computed(self) -> "Task":
         """With the metrics that its outcomes give."""
         metrics = self.after.metrics(self.bins)
-        metrics |= {name: float(values.mean()) for name, values in self.others.items()}
+        metrics |= {name: float(x.mean()) for name, x in (self.others | self.by_probe).items()}
         if self.before:
             metrics |= {f"pre_{k}": v for k, v in self.before.metrics(self.bins).items()}
             paired = self.after.shared_with(self.before)
@@ -139,7 +171,10 @@ class Task:
         return replace(self, metrics=metrics)
 
     def over(self, bins: int | None) -> "Task":
-        return self if bins is None or bins == self.bins else replace(self, bins=bins).computed()
+        if bins is None or bins == self.bins:
+            return self
+        kinds = {kind: own.over(bins) for kind, own in self.kinds.items()}
+        return replace(self, bins=bins, kinds=kinds).computed()
 
 
 @dataclass(frozen=True, eq=False)

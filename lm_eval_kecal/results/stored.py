@@ -51,6 +51,8 @@ class Record(BaseModel):
     trained: dict[str, Any] | None = None
     # For lm_ppl. Its count is of passages.
     text: FactsFile | None = None
+    # Whether the answers were generated freely.
+    generates: bool = False
 
 
 class ChoicesRecord(BaseModel):
