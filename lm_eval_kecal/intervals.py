@@ -87,7 +87,7 @@ def abs_mcs(confidence: Floats, correct: Floats) -> Resampled:
 
 
 def ece(confidence: Floats, correct: Floats, bins: int) -> Resampled:
-    return _sum_of_gaps(
+    return sum_of_gaps(
         calibration.ece(confidence, correct, bins),
         (confidence - correct) / len(confidence),
         calibration.equal_width_bins(confidence, bins),
@@ -99,10 +99,10 @@ def ace(confidence: Floats, correct: Floats, bins: int) -> Resampled:
     which = np.empty(len(confidence), np.intp)
     which[np.argsort(confidence, kind="stable")] = np.repeat(np.arange(len(sizes)), sizes)
     terms = (confidence - correct) / (len(sizes) * sizes[which])
-    return _sum_of_gaps(calibration.ace(confidence, correct, bins), terms, which)
+    return sum_of_gaps(calibration.ace(confidence, correct, bins), terms, which)
 
 
-def _sum_of_gaps(value: float, terms: Floats, which: Integers) -> Resampled:
+def sum_of_gaps(value: float, terms: Floats, which: Integers) -> Resampled:
     """For the sum over bins of |the sum of a bin's terms|."""
     which = np.unique(which, return_inverse=True)[1]
     gaps = np.bincount(which, terms)[:, None]

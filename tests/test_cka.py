@@ -44,6 +44,7 @@ def generated(model, tokenizer, prompt, answer):
     text = tokenizer.decode(said[: min([i for i, t in enumerate(said) if t in ends], default=99)])
     if model.config.is_encoder_decoder:
         return text.strip()
+    text = text.split("\n")[0]
     first = re.match(r"(\W*\b(?i:an?|the)\b)*\W*\w+(?=\W)", text)
     return (first[0] if first else text).strip()
 

@@ -44,7 +44,7 @@ def _mean(values: Floats, facts: Integers, limits: tuple[float, float] = (0.0, 1
 def _absolute(terms: Floats) -> Resampled:
     """Of one bin's gap, which is the mean of `terms`."""
     one_bin = np.zeros(len(terms), np.intp)
-    return intervals._sum_of_gaps(abs(terms.mean()), terms / len(terms), one_bin)
+    return intervals.sum_of_gaps(abs(terms.mean()), terms / len(terms), one_bin)
 
 
 def _by_fact(values: Floats, facts: Integers) -> Floats:

@@ -116,7 +116,8 @@ class Branch:
         text, ended = self._until_special(self.said)
         if self.decoder.architecture.fills_blanks:
             return text, ended
-        # A causal model marks no end, so it gets as many words as the right answer has.
+        # A causal model marks no end, so it gets the right answer's number of words, on one line.
+        text, line_break, _ = text.partition("\n")
         wanted = content_words(self.probe.answer)
         counts_articles = any(word[0].casefold() in ARTICLES for word in wanted)
         words = [
@@ -127,4 +128,4 @@ class Branch:
             # The next token may still lengthen the last word, or finish its last character.
             if text[cut:].rstrip("\N{REPLACEMENT CHARACTER}"):
                 return text[:cut], True
-        return text, ended
+        return text, ended or bool(line_break)
