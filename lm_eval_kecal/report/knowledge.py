@@ -30,8 +30,9 @@ def knowledge_sections(report: Report) -> list[Section]:
             "The false rate is the share of facts with CKA below 1: the model finds the object "
             "likelier under false relations than under the true one. Ori and Adv are the object's "
             "perplexity under true and false templates, and LM is that of ordinary text; none "
-            "compares across models. EM and F1 score the generated object. Parameters are those "
-            "that the editor trained.",
+            "compares across models. EM and F1 score the generated object: T5's whole blank, or as "
+            "many of a causal model's words as the right object has. Parameters are those that "
+            "the editor trained.",
             [*map(_warned, tables(report, _figure_cells))],
         ),
         Section(
