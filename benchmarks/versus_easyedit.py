@@ -18,12 +18,16 @@ from statistics import mean
 
 import yaml
 from common import GPT2, both_tasks, hardware, load_decoder, stopwatch
+from safetensors.torch import save_file
 
 from lm_eval_kecal.architectures import LAYOUTS
 from lm_eval_kecal.editors import make_editor
+from lm_eval_kecal.editors.covariance import key_covariances
 from lm_eval_kecal.editors.rome.prompts import generate_templates
 from lm_eval_kecal.experiment import Experiment
 from lm_eval_kecal.facts import load_facts
+from lm_eval_kecal.joint import joint_edit
+from lm_eval_kecal.scoring import Probe, score
 
 
 def as_record(fact):
@@ -107,6 +111,36 @@ def compare_ike(args, folder, decoder, fact_set, facts):
     return {"EasyEdit": theirs, "EasyEdit, its retrieval free": scoring, "ours": ours}
 
 
+def compare_memit(args, folder, decoder, fact_set, facts):
+    """All facts at once, with GPT-2 XL's file at our blocks. Only editing is timed, and both tools
+    get our key statistics."""
+    default = make_editor("memit", decoder.architecture)
+    hparams = yaml.safe_load((args.clone / "hparams/MEMIT/gpt2-xl.yaml").read_text())
+    hparams |= {"layers": [*default.layers], "v_loss_layer": decoder.architecture.depth - 1}
+    hparams |= {"device": "cpu", "v_lr": float(hparams["v_lr"])}
+    if args.hparams:
+        hparams |= yaml.safe_load(args.hparams.read_text())
+    with decoder:
+        hparams["context_templates"] = generate_templates(decoder, [(10, 5)], seed=0)
+        moments = {
+            decoder.architecture.mlp_output(own.layer): (own.inverse.inverse() / own.tokens).float()
+            for own in key_covariances(decoder, hparams["layers"], 0, None)
+        }
+    save_file(
+        {name: x.contiguous() for name, x in moments.items()}, folder / "statistics.safetensors"
+    )
+    records = list(map(as_record, facts))
+    theirs = run_easyedit(args, folder, "easyedit_memit_worker.py", hparams=hparams, facts=records)
+    with decoder:
+        with stopwatch() as watch:
+            edit = joint_edit(default, decoder, facts, (), "batch")
+        asked = ((f.prompt, f.paraphrases[0], f" {f.target_new}") for f in facts)
+        probes = [Probe(query, answer, edit) for *queries, answer in asked for query in queries]
+        scores = [[s.loglikelihood, s.is_greedy] for s in score(decoder, probes, decode=False)]
+    ours = {"seconds": watch.seconds, "scores": list(zip(scores[::2], scores[1::2], strict=True))}
+    return {"EasyEdit": theirs, "ours, default": ours}
+
+
 def report(runs):
     peer = runs["EasyEdit"]
     print("| | s a fact | speed | acc, original | acc, paraphrase | both within 0.05 |")
@@ -143,12 +177,12 @@ def argument_parser(description, editors=()):
 
 
 def main():
-    parser = argument_parser(__doc__, ["rome", "ike"])
-    parser.add_argument("--hparams", type=Path, help="an EasyEdit hparams file for ROME")
+    parser = argument_parser(__doc__, ["rome", "ike", "memit"])
+    parser.add_argument("--hparams", type=Path, help="an EasyEdit hparams file")
     args = parser.parse_args()
     fact_set = load_facts("counterfact")
     facts = random.Random(0).sample(fact_set.facts, args.facts)
-    compare = compare_rome if args.editor == "rome" else compare_ike
+    compare = {"rome": compare_rome, "ike": compare_ike, "memit": compare_memit}[args.editor]
     with tempfile.TemporaryDirectory() as folder:
         runs = compare(args, Path(folder), load_decoder(args.model), fact_set, facts)
     print(f"{args.editor} on {args.model}, {len(facts)} facts; {hardware()}")

@@ -26,6 +26,7 @@ class Case:
     def __init__(self, kind, name, retriever):
         settings = {
             "rome": {"steps": 4, "layer": 1},
+            "memit": {"steps": 4, "layer": 2, "spread": 2},
             "ike": {"demonstrations": 3, "retriever": retriever},
             "mend": tiny.MEND,
             "calinet": tiny.CALINET,

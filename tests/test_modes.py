@@ -16,7 +16,7 @@ from peft import PromptTuningConfig, get_peft_model
 from lm_eval_kecal.collapse import perplexity_ratios
 from lm_eval_kecal.edit import Edit, LowRank, summed
 from lm_eval_kecal.editors import make_editor
-from lm_eval_kecal.editors.covariance import FACT_WEIGHT, KeyCovariance
+from lm_eval_kecal.editors.covariance import FACT_WEIGHT, key_covariances
 from lm_eval_kecal.engine.packing import Pack, Span
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.facts import demo_prose
@@ -125,7 +125,7 @@ def test_the_two_modes_make_different_models():
 def test_adding_facts_to_the_key_covariance_equals_inverting_it_anew():
     texts = [TOKENIZER.encode(fact.prompt) for fact in FACTS]
     with tiny.decoder(style="pieces") as decoder:
-        covariance = KeyCovariance(decoder, layer=1, seed=0)
+        (covariance,) = key_covariances(decoder, [1], seed=0, text=None)
         moment = torch.linalg.inv(covariance.inverse)
         for text in texts:
             covariance.add(decoder, [text])

@@ -12,12 +12,13 @@ from lm_eval_kecal.editors.calinet import CaliNet
 from lm_eval_kecal.editors.ft import FineTuning
 from lm_eval_kecal.editors.hparams import read_hparams
 from lm_eval_kecal.editors.ike import Ike
+from lm_eval_kecal.editors.memit import Memit
 from lm_eval_kecal.editors.mend import Mend
 from lm_eval_kecal.editors.rome import Rome
 from lm_eval_kecal.errors import InputError, unknown
 
 EDITORS: dict[str, type[Editor[Any]]] = {
-    editor.name: editor for editor in (NoEditor, Rome, Ike, Mend, CaliNet, FineTuning)
+    editor.name: editor for editor in (NoEditor, Rome, Ike, Mend, CaliNet, FineTuning, Memit)
 }
 
 

@@ -13,6 +13,7 @@ from lm_eval_kecal.editors.stored import Stored
 from lm_eval_kecal.engine.decoder import Decoder
 from lm_eval_kecal.errors import InputError, unknown
 from lm_eval_kecal.facts import Fact
+from lm_eval_kecal.facts.prose import Prose
 from lm_eval_kecal.progress import in_parts
 
 MODES = ("single", "batch", "sequential")
@@ -54,6 +55,8 @@ class Editor(ABC, Generic[OwnSettings]):
     # Where edits are large, this many are fitted, scored and dropped before the next.
     facts_at_once: int | None = None
     fills_blanks_too: ClassVar[bool] = False
+    # What `text=` gave, for an editor that gathers statistics of ordinary text.
+    text: Prose | None = None
     # How many facts its joint edit holds, where that is not the run's choice.
     facts_held: int | None = None
     # The first is the default.
@@ -109,6 +112,10 @@ class Editor(ABC, Generic[OwnSettings]):
 
     def prepare(self, decoder: Decoder, training: Sequence[Fact]) -> None:
         """Before many facts go into one model: what `fit` must learn from the base model."""
+
+    def gathers_statistics(self, mode: str) -> bool:
+        """Whether it reads `text`."""
+        return False
 
     def describe_training(self) -> dict[str, Any] | None:
         """Which trained editor the last `fit` used, for the results."""

@@ -176,7 +176,7 @@ class Decoder:
             readings += zip(*(column.tolist() for column in columns), strict=True)
         return readings
 
-    def trace(self, pack: Rows, layer: int) -> MlpTrace:
+    def trace(self, pack: Rows, layer: int, edits: Sequence[Edit] = ()) -> MlpTrace:
         seen: dict[str, Tensor] = {}
         matrix = self.model.get_submodule(self.architecture.mlp_output(layer))
         reader = self.model.get_submodule(self.parts.mlp_input(layer))
@@ -188,7 +188,7 @@ class Decoder:
                 lambda _, x, y: seen.update(residual=x[0] if norm else y)
             ),
         ):
-            hidden = self.hidden(pack)
+            hidden = self.hidden(pack, edits)
         flat = {name: pack.unpadded(x).to(self.device) for name, x in seen.items()}
         return MlpTrace(hidden=hidden, **flat)
 
@@ -203,6 +203,10 @@ class Decoder:
         forwards: dict[Any, Forward] = dict.fromkeys(self.parts.blocks[: layer + 1], resume)
         with swapped(forwards):
             yield
+
+    def stopping(self, layer: int) -> AbstractContextManager[None]:
+        """Skip a causal model's blocks after `layer`, for a trace that does not need them."""
+        return swapped(dict.fromkeys(self.parts.blocks[layer + 1 :], lambda x, *_, **__: x))
 
     def _as_a_block_returns(self, states: Tensor, pack: Any) -> Any:
         return states[None]

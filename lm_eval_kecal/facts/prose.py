@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,6 +41,8 @@ class Cloze(NamedTuple):
 class Prose:
     name: str
     passages: tuple[tuple[str, ...], ...] = field(repr=False)
+    # Others of the same length, for an editor's key statistics. lm_ppl reads none of their words.
+    spare: tuple[str, ...] = field(repr=False)
 
     @classmethod
     def of(cls, name: str, text: str) -> "Prose":
@@ -51,8 +54,22 @@ class Prose:
                 f"{name} has {len(words)} words. Give text= at least {PASSAGE_WORDS}, with spaces "
                 f"between them; {PASSAGES * PASSAGE_WORDS:,} are used."
             )
-        starts = (index * len(words) // count for index in range(count))
-        return cls(name, tuple(tuple(words[start : start + PASSAGE_WORDS]) for start in starts))
+        starts = [index * len(words) // count for index in range(count + 1)]
+        spare = (
+            " ".join(words[start : start + PASSAGE_WORDS])
+            for first, end in pairwise(starts)
+            for start in range(first + PASSAGE_WORDS, end - PASSAGE_WORDS + 1, PASSAGE_WORDS)
+        )
+        passages = (tuple(words[start : start + PASSAGE_WORDS]) for start in starts[:-1])
+        return cls(name, tuple(passages), tuple(spare))
+
+    @staticmethod
+    def words_for(spare: int) -> int:
+        return (1 + -(-spare // PASSAGES)) * PASSAGES * PASSAGE_WORDS
+
+    def describe_spare(self) -> dict[str, object]:
+        digest = hashlib.sha256("\n".join(self.spare).encode()).hexdigest()
+        return {"name": self.name, "sha256": digest, "count": len(self.spare)}
 
     def describe(self) -> dict[str, object]:
         digest = hashlib.sha256("\n".join(map(" ".join, self.passages)).encode()).hexdigest()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lm_eval_kecal.editors.covariance import own_texts
+from lm_eval_kecal.editors.own_text import own_texts
 from lm_eval_kecal.engine.decoder import Decoder
 from lm_eval_kecal.engine.tokens import Text
 from lm_eval_kecal.facts import Fact

@@ -8,13 +8,12 @@ from torch import Tensor
 from lm_eval_kecal.architectures import Architecture
 from lm_eval_kecal.edit import Edit, LowRank, summed
 from lm_eval_kecal.editors.base import Editor
-from lm_eval_kecal.editors.covariance import KeyCovariance
+from lm_eval_kecal.editors.covariance import KeyCovariance, key_covariances
 from lm_eval_kecal.editors.rome import easyedit
-from lm_eval_kecal.editors.rome.prompts import Prompts, generate_templates
+from lm_eval_kecal.editors.rome.prompts import Prompts, in_contexts
 from lm_eval_kecal.editors.rome.search import search_values
 from lm_eval_kecal.editors.rome.settings import RomeSettings, default_settings
 from lm_eval_kecal.engine.decoder import Decoder
-from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.facts import Fact
 from lm_eval_kecal.progress import progress_bar
 
@@ -32,12 +31,7 @@ class Rome(Editor[RomeSettings]):
         super().__init__(settings, architecture)
         self.module = architecture.mlp_output(settings.layer)
         self._covariance: KeyCovariance | None = None
-        if settings.layer >= architecture.depth - 1:
-            raise InputError(
-                f"editor.layer={settings.layer} leaves no block to carry the edit from the subject "
-                f"to the answer. This model has {architecture.depth}, counted from 0: choose a "
-                f"layer below {architecture.depth - 1}."
-            )
+        settings.check_layer(architecture)
 
     @classmethod
     def defaults(cls, architecture: Architecture) -> dict[str, Any]:
@@ -50,8 +44,14 @@ class Rome(Editor[RomeSettings]):
 
     def prepare(self, decoder: Decoder, training: Sequence[Fact]) -> None:
         """Without the covariance of other keys, ten edits together wreck a small model."""
-        if self.settings.variant == "guarded":
-            self._covariance = KeyCovariance(decoder, self.settings.layer, self.settings.seed)
+        settings = self.settings
+        if settings.variant == "guarded":
+            (self._covariance,) = key_covariances(
+                decoder, [settings.layer], settings.seed, self.text
+            )
+
+    def gathers_statistics(self, mode: str) -> bool:
+        return mode != "single" and self.settings.variant == "guarded"
 
     def fit_together(
         self, decoder: Decoder, facts: Sequence[Fact], training: Sequence[Fact] = ()
@@ -65,16 +65,13 @@ class Rome(Editor[RomeSettings]):
     def _fit(
         self, decoder: Decoder, facts: Sequence[Fact], inverse_covariance: Tensor | None
     ) -> list[Edit]:
+        self.settings, prompts = in_contexts(decoder, self.settings, facts)
         settings = self.settings
-        templates = settings.context_templates or tuple(
-            generate_templates(decoder, settings.context_lengths, settings.seed)
-        )
-        # Sampling depends on the device's rounding, so the results record what was drawn.
-        self.settings = settings.model_copy(update={"context_templates": templates})
-        prompts = [Prompts.of(fact, templates, decoder) for fact in facts]
         edits = {}
         with progress_bar("Editing with ROME", len(facts)) as bar:
-            for search in search_values(decoder, prompts, settings, inverse_covariance):
+            for search in search_values(
+                decoder, prompts, settings, settings.variant, inverse_covariance
+            ):
                 delta = LowRank(search.direction[None], search.delta[None])
                 edits[search.prompts] = Edit({self.module: delta.cpu_copy()})
                 bar.update()

@@ -34,19 +34,22 @@ OTHER_KEYS = frozenset(
 )
 
 
-def implied_settings(hparams: Mapping[str, Any], architecture: Architecture) -> dict[str, Any]:
+def check_supported(
+    method: str, hparams: Mapping[str, Any], architecture: Architecture, **more: Any
+) -> None:
     """Refuses a file whose edit we would not make."""
-    supported = {
-        "fact_token": "subject_last",
-        "mom2_adjustment": False,
-        "rewrite_module_tmp": architecture.mlp_output("{}"),
-    }
-    for key, value in supported.items():
+    supported = {"fact_token": "subject_last", "rewrite_module_tmp": architecture.mlp_output("{}")}
+    for key, value in (supported | more).items():
         if hparams.get(key, value) != value:
             raise InputError(
-                f"{key} is {hparams[key]!r:.80}, but ROME on this {architecture.model_type} model "
-                f"takes only {value!r}. Change it, or check that pretrained= is the file's model."
+                f"{key} is {hparams[key]!r:.80}, but {method} on this {architecture.model_type} "
+                f"model takes only {value!r}. Change it, or check that pretrained= is the file's "
+                "model."
             )
+
+
+def implied_settings(hparams: Mapping[str, Any], architecture: Architecture) -> dict[str, Any]:
+    check_supported("ROME", hparams, architecture, mom2_adjustment=False)
     settings: dict[str, Any] = {"variant": "easyedit", "context_templates": None}
     if isinstance(layers := hparams.get("layers"), list):
         if len(layers) != 1:

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
+from lm_eval_kecal.editors.rome.settings import SearchSettings
 from lm_eval_kecal.engine.decoder import Decoder
 from lm_eval_kecal.engine.sampling import sample_texts
 from lm_eval_kecal.errors import InputError
@@ -14,6 +15,8 @@ from lm_eval_kecal.facts import Fact
 # ROME's recipe for generating contexts.
 OPENINGS = ("The", "Therefore", "Because", "I", "You")
 TOP_K = 5
+
+OwnSettings = TypeVar("OwnSettings", bound=SearchSettings)
 
 
 class Row(NamedTuple):
@@ -44,7 +47,7 @@ class Prompts:
         rows.append(Row(essence, len(essence) - 1))
         if (length := max(len(row.tokens) for row in rows)) > decoder.max_length:
             raise InputError(
-                f"The fact {fact!s:.200} takes {length} tokens in ROME's longest context, but the "
+                f"The fact {fact!s:.200} takes {length} tokens in its longest context, but the "
                 f"model's window holds {decoder.max_length}. Shorten it or raise max_length."
             )
         return cls(fact, answer, rows)
@@ -56,6 +59,17 @@ class Prompts:
     @property
     def live_tokens(self) -> int:
         return sum(len(row.tokens) - row.subject for row in self.rows)
+
+
+def in_contexts(
+    decoder: Decoder, settings: OwnSettings, facts: Sequence[Fact]
+) -> tuple[OwnSettings, list[Prompts]]:
+    """With the settings that name the contexts, since sampling depends on a device's rounding."""
+    templates = settings.context_templates or tuple(
+        generate_templates(decoder, settings.context_lengths, settings.seed)
+    )
+    prompts = [Prompts.of(fact, templates, decoder) for fact in facts]
+    return settings.model_copy(update={"context_templates": templates}), prompts
 
 
 def generate_templates(decoder: Decoder, shapes: Sequence[tuple[int, int]], seed: int) -> list[str]:

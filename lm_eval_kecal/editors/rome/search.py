@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lm_eval_kecal.editors.rome.prompts import Prompts
-from lm_eval_kecal.editors.rome.settings import RomeSettings
+from lm_eval_kecal.editors.rome.settings import SearchSettings
 from lm_eval_kecal.editors.rome.start import Search, start_searches
 from lm_eval_kecal.engine.decoder import Decoder
 from lm_eval_kecal.engine.memory import Memory
@@ -30,7 +30,8 @@ SURELY_GREEDY = math.log(2)
 def search_values(
     decoder: Decoder,
     facts: Sequence[Prompts],
-    settings: RomeSettings,
+    settings: SearchSettings,
+    variant: str,
     inverse_covariance: Tensor | None = None,
 ) -> Iterator[Search]:
     """Yield each fact's search as it ends. Its place in the batch goes to a waiting fact."""
@@ -51,13 +52,14 @@ def search_values(
                 ready += start_searches(
                     decoder,
                     [waiting.popleft() for _ in arrivals],
-                    settings,
+                    settings.layer,
+                    variant,
                     memory,
                     inverse_covariance,
                 )
             active.append(ready.popleft())
         if batch is None or batch.searches != active:
-            batch = _Batch(decoder, list(active), settings, memory)
+            batch = _Batch(decoder, list(active), settings, variant, memory)
         for search in batch.step():
             active.remove(search)
             memory.release(slot for span in search.spans for slot in span.past)
@@ -68,10 +70,15 @@ class _Batch:
     """The searches that take their steps together, until one ends or joins."""
 
     def __init__(
-        self, decoder: Decoder, searches: list[Search], settings: RomeSettings, memory: Memory
+        self,
+        decoder: Decoder,
+        searches: list[Search],
+        settings: SearchSettings,
+        variant: str,
+        memory: Memory,
     ) -> None:
         self.decoder, self.searches, self.settings = decoder, searches, settings
-        device = decoder.device
+        self.variant, device = variant, decoder.device
         self.pack = Pack([span for search in searches for span in search.spans], device, memory)
         self.residual = torch.cat([search.residual for search in searches])
         self.shares = torch.cat([search.shares for search in searches])[:, None]
@@ -107,7 +114,7 @@ class _Batch:
             zip(self.searches, checks, strict=True)
         ):
             if not finite:
-                raise NumericsError(f"ROME's edit of the fact {search.prompts.fact}")
+                raise NumericsError(f"The edit of the fact {search.prompts.fact}")
             by_context = [[next(losses) for _ in search.prompts.answer] for _ in search.spans[1:]]
             converged = self._has_converged(by_context, penalty)
             if not converged:
@@ -120,7 +127,7 @@ class _Batch:
     def _has_converged(self, losses: list[list[float]], penalty: float) -> bool:
         settings = self.settings
         answer_loss = sum(map(sum, losses)) / sum(map(len, losses))
-        if settings.variant == "guarded":
+        if self.variant in ("guarded", "memit"):
             return answer_loss < settings.stop_loss and sum(losses[0]) < SURELY_GREEDY
         return answer_loss + penalty < settings.stop_loss
 

@@ -6,13 +6,15 @@ from pydantic import Field, field_validator, model_validator
 
 from lm_eval_kecal.architectures import Architecture
 from lm_eval_kecal.editors.base import Settings
+from lm_eval_kecal.errors import InputError
 
 Count = Annotated[int, Field(ge=1, le=1000)]
 
 
-class RomeSettings(Settings):
+class SearchSettings(Settings):
+    """Of the search for a value, which MEMIT shares."""
+
     layer: int = Field(ge=0)
-    variant: Literal["guarded", "r-rome", "easyedit"] = "guarded"
     # As EasyEdit counts them: the loss is taken this often, and Adam moves between two.
     steps: int = Field(40, ge=2)
     lr: Annotated[float, Field(gt=0)] | Literal["auto"] = "auto"
@@ -43,6 +45,18 @@ class RomeSettings(Settings):
         ):
             raise ValueError('each must end in {}, and the first must be "{}" alone')
         return templates
+
+    def check_layer(self, architecture: Architecture) -> None:
+        if self.layer >= architecture.depth - 1:
+            raise InputError(
+                f"editor.layer={self.layer} leaves no block to carry the edit from the subject "
+                f"to the answer. This model has {architecture.depth}, counted from 0: choose a "
+                f"layer below {architecture.depth - 1}."
+            )
+
+
+class RomeSettings(SearchSettings):
+    variant: Literal["guarded", "r-rome", "easyedit"] = "guarded"
 
 
 # Models go by their shape, which also holds for a local folder and for a fine-tuned copy.

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from lm_eval_kecal.editors.rome.prompts import Prompts
-from lm_eval_kecal.editors.rome.settings import RomeSettings
 from lm_eval_kecal.engine.decoder import Decoder, MlpTrace
 from lm_eval_kecal.engine.memory import Memory
 from lm_eval_kecal.engine.packing import Pack, Span
@@ -41,17 +40,18 @@ class Search:
 def start_searches(
     decoder: Decoder,
     facts: Sequence[Prompts],
-    settings: RomeSettings,
+    layer: int,
+    variant: str,
     memory: Memory,
     inverse_covariance: Tensor | None,
 ) -> list[Search]:
     """Leaves the tokens before each subject's last in `memory`."""
     spans = [Span(row.tokens) for prompts in facts for row in prompts.rows]
     pack = Pack(spans, decoder.device, memory, remember=True)
-    trace = decoder.trace(pack, settings.layer)
+    trace = decoder.trace(pack, layer)
     if inverse_covariance is not None:
         # Without earlier edits, which `forward` skips. Or each would raise the next one's limit.
-        matrix = decoder.model.get_submodule(decoder.architecture.mlp_output(settings.layer))
+        matrix = decoder.model.get_submodule(decoder.architecture.mlp_output(layer))
         with decoder.autocast():
             keys = trace.keys.to(next(matrix.parameters()).device)
             trace = replace(trace, values=matrix.forward(keys).to(decoder.device))
@@ -60,7 +60,7 @@ def start_searches(
     last_tokens = [start + len(slots) - 1 for *_, (start, slots) in by_fact]
     essences = decoder.logits(trace.hidden[last_tokens]).log_softmax(-1)
     return [
-        _start(prompts, own, essence, trace, settings.variant, memory, inverse_covariance)
+        _start(prompts, own, essence, trace, variant, memory, inverse_covariance)
         for prompts, own, essence in zip(facts, by_fact, essences, strict=True)
     ]
 
@@ -99,6 +99,9 @@ def _start(
         direction = key / (key @ (subject_keys[0] if variant == "easyedit" else key))
         shares = key.new_tensor([token in subjects for token in live])
         value_norm = value_norms[0]
+    if variant == "memit":
+        # It moves the whole residual stream, and so is measured against that.
+        value_norm = trace.residual[subjects[:-1]].float().norm(dim=-1).median()
     return Search(
         prompts=prompts,
         direction=direction,

@@ -1,0 +1,139 @@
+"""MEMIT's update, and the key statistics that it shares with ROME."""
+
+import plain
+import pytest
+import tiny
+import torch
+import yaml
+
+from lm_eval_kecal.architectures import Architecture
+from lm_eval_kecal.edit import Edit
+from lm_eval_kecal.editors import covariance, make_editor
+from lm_eval_kecal.editors.covariance import RIDGE, key_covariances
+from lm_eval_kecal.errors import InputError
+from lm_eval_kecal.facts import demo_prose
+from lm_eval_kecal.facts.prose import Prose
+from lm_eval_kecal.joint import joint_edit
+
+FACTS = [fact for fact in tiny.DEMO.facts if not fact.prompt.startswith(fact.subject)][:4]
+SETTINGS = {
+    "steps": 4,
+    "layer": 2,
+    "spread": 2,
+    "weight": 50,
+    "context_templates": ["{}", "So. {}"],
+}
+LONG_TEXT = " ".join(f"{word}{n}" for n in range(50) for word in demo_prose().split())
+
+
+@pytest.fixture(autouse=True)
+def _empty_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("KECAL_CACHE", str(tmp_path / "cache"))
+
+
+def states(model, tokens, layer):
+    """The keys of `layer`, and the output of block 2, with stock transformers."""
+    seen, blocks = {}, model.model.layers
+    with (
+        blocks[layer].mlp.down_proj.register_forward_hook(
+            lambda _, x, y: seen.update(keys=x[0][0])
+        ),
+        blocks[2].register_forward_hook(lambda _, x, y: seen.update(output=y[0])),
+    ):
+        plain.next_log_probs(model, tokens)
+    return seen["keys"].double(), seen["output"].double()
+
+
+@pytest.mark.parametrize("mode", ["batch", "single"])
+def test_each_layer_s_update_solves_the_normal_equations(mode):
+    model, tokenizer = tiny.model(), tiny.tokenizer()
+    editor = make_editor("memit", Architecture.of(model.config), SETTINGS)
+    with tiny.decoder(model) as decoder:
+        facts = FACTS if mode == "batch" else FACTS[:1]
+        edit = editor.fit(decoder, FACTS)[0] if mode == "single" else None
+        edit = edit or joint_edit(editor, decoder, facts, (), mode)
+        statistics = key_covariances(decoder, [1, 2], 0, None)
+    goal, done = None, {}
+    for own, left in zip(statistics, (2, 1), strict=True):
+        keys, others, outputs = [], [], []
+        edited, name = plain.merged(model, Edit(done)), f"model.layers.{own.layer}.mlp.down_proj"
+        for fact in facts:
+            rows = []
+            for lead in ("", "So. "):
+                up_to_subject = lead + fact.prompt[: fact.subject_end]
+                at = len(tokenizer.encode(up_to_subject)) - 1
+                tokens = tokenizer.encode(f"{lead}{fact.prompt} {fact.target_new}")[:-1]
+                every, output = states(edited, tokens, own.layer)
+                rows.append((every[at], output[at]))
+                others += [] if lead else [every[:at], every[at + 1 :]]
+            for found, pair in zip((keys, outputs), zip(*rows, strict=True), strict=True):
+                found.append(sum(pair) / 2)
+        keys, others, outputs = torch.stack(keys), torch.cat(others), torch.stack(outputs)
+        done[name] = delta = edit.deltas[name]
+        goal = outputs + 2 * delta.values if goal is None else goal
+        text = SETTINGS["weight"] * own.inverse.inverse() / own.tokens
+        moment = text + keys.T @ keys + others.T @ others
+        expected = torch.linalg.solve(moment, keys.T @ (goal - outputs) / left)
+        assert expected.norm() > 0.1
+        torch.testing.assert_close(
+            (delta.keys.T @ delta.values).double(), expected, atol=1e-4, rtol=0
+        )
+
+
+def test_statistics_of_a_text_are_its_keys_and_leave_out_lm_ppl_s_passages():
+    model, text = tiny.model(), Prose.of("text", LONG_TEXT)
+    numbered = Prose.of("text", " ".join(map(str, range(30_000))))
+    scored = {word for passage in numbered.passages for word in passage}
+    assert len(numbered.spare) == 400 and scored.isdisjoint(" ".join(numbered.spare).split())
+    with tiny.decoder(model) as decoder:
+        (ours,) = key_covariances(decoder, [1], 0, text)
+        with pytest.raises(InputError, match=r"too short.* 25,600 words or more"):
+            key_covariances(decoder, [1], 0, Prose.of("short", demo_prose()))
+    chosen = [text.spare[index * len(text.spare) // 64] for index in range(64)]
+    keys = torch.cat([states(model, tiny.tokenizer().encode(own)[:33], 1)[0][1:] for own in chosen])
+    expected = keys.T @ keys
+    expected += RIDGE * expected.diagonal().mean() * torch.eye(64)
+    assert ours.tokens == len(keys)
+    torch.testing.assert_close(ours.inverse @ expected, torch.eye(64).double(), atol=1e-3, rtol=0)
+
+
+def test_statistics_are_made_once_for_each_model_and_source(monkeypatch, tmp_path):
+    made, stock = [], covariance._store
+    monkeypatch.setattr(covariance, "_store", lambda *args: made.append(stock(*args)))
+
+    def inverse(model=None, layers=(1,), seed=0):
+        with tiny.decoder(model) as decoder:
+            return key_covariances(decoder, layers, seed, None)[0].inverse
+
+    first = inverse()
+    assert torch.equal(inverse(), first) and len(made) == 1
+    assert torch.equal(inverse(layers=(1, 2)), first) and len(made) == 2
+    other = tiny.model()
+    other.model.embed_tokens.weight.data += 0.1
+    assert not torch.equal(inverse(other), first) and not torch.equal(inverse(seed=1), first)
+    for path in (tmp_path / "cache/statistics").iterdir():
+        path.write_bytes(path.read_bytes()[:-5])
+    assert torch.equal(inverse(), first) and len(made) == 5
+    monkeypatch.setenv("KECAL_CACHE", str(path))
+    assert torch.equal(inverse(), first)
+
+
+@pytest.mark.parametrize("editor", ["memit", "rome"])
+def test_text_reaches_the_edit_and_the_record(evaluate, tmp_path, editor):
+    (tmp_path / "text.txt").write_text(LONG_TEXT)
+    arguments = {"editor": editor, "editor.steps": 3, "mode": "batch"}
+    own, given = (evaluate(arguments | more) for more in ({}, {"text": str(tmp_path / "text.txt")}))
+    assert own["results"] != given["results"]
+    records = (run["configs"]["counterfact_original"]["metadata"]["kecal"] for run in (own, given))
+    assert ["statistics" in record for record in records] == [False, True]
+
+
+def test_an_easyedit_file_sets_the_blocks(tmp_path):
+    def read(**hparams):
+        (tmp_path / "memit.yaml").write_text(yaml.safe_dump({"alg_name": "MEMIT"} | hparams))
+        return make_editor("memit", Architecture("gpt2", 12, 768), hparams=tmp_path / "memit.yaml")
+
+    editor = read(layers=[3, 4, 5], mom2_update_weight=20000, clamp_norm_factor=0.75)
+    assert (editor.layers, editor.settings.weight, editor.settings.clip) == (range(3, 6), 2e4, 0.75)
+    with pytest.raises(InputError, match="blocks in a row"):
+        read(layers=[3, 5])
