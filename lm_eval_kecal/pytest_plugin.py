@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 _RECORDS = "kecal_records"
 
+pytest.register_assert_rewrite("lm_eval_kecal.testing.contract")
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("kecal", "accuracy and calibration gates")

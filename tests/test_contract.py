@@ -1,156 +1,54 @@
-"""What holds for every editor on every architecture."""
+"""Our editors under the contract that ships in the package."""
 
-import copy
-
-import plain
 import pytest
 import tiny
-import torch
 
-from lm_eval_kecal.architectures import LAYOUTS, Architecture
-from lm_eval_kecal.edit import NO_EDIT, applied
-from lm_eval_kecal.editors import EDITORS, make_editor
-from lm_eval_kecal.scoring import Probe, score
+from lm_eval_kecal.architectures import LAYOUTS
+from lm_eval_kecal.editors import EDITORS
+from lm_eval_kecal.testing.contract import EditorContract
 
-FACTS = tiny.DEMO.facts[:5]
-CASES = [
-    (kind, name)
-    for kind in tiny.DENSE | tiny.EXPERTS | tiny.BLANK_FILLERS
-    for name, editor in EDITORS.items()
-    if kind not in tiny.EXPERTS or not editor.changes_weights
-    if kind not in tiny.BLANK_FILLERS or editor.fills_blanks_too
-] + [(kind, name) for kind in ("gpt2", "opt/350m", "t5") for name in ("calinet/early", "ft/all")]
+FEW = ("gpt2", "opt/350m", "t5")
 
 
-class Case:
-    def __init__(self, kind, name, retriever):
-        settings = {
-            "rome": {"steps": 4, "layer": 1},
-            "ike": {"demonstrations": 3, "retriever": retriever},
-            "mend": tiny.MEND,
-            "calinet": tiny.CALINET,
-            "calinet/early": tiny.CALINET | {"layer": 1},
-            "ft": tiny.FT,
-            "ft/all": tiny.FT | {"weights": "all"},
-        }
-        self.model = tiny.model(kind)
-        self.tokenizer = tiny.decoder(self.model).tokenizer.backend
-        architecture = Architecture.of(self.model.config)
-        self.editor = make_editor(name.split("/")[0], architecture, settings.get(name))
-        self.edits = self.fit(FACTS)
-        self.probes = probes(FACTS, self.edits)
-
-    def fit(self, facts, **options):
-        with tiny.decoder(self.model, **options) as decoder:
-            return self.editor.fit(decoder, facts, tiny.DEMO_TRAINING.facts)
-
-    def numbers(self, asked, **options):
-        with tiny.decoder(self.model, **options) as decoder:
-            return [x for s in score(decoder, asked) for x in (s.loglikelihood, *s.said_log_probs)]
+class TestNone(EditorContract):
+    editor = "none"
 
 
-def probes(facts, edits):
-    return [
-        Probe(query, f" {fact.target_new}", edit)
-        for fact, own in zip(facts, edits, strict=True)
-        for query, edit in ((fact.prompt, own), (fact.paraphrases[0], own), (fact.prompt, NO_EDIT))
-    ]
+class TestRome(EditorContract):
+    editor, settings = "rome", {"steps": 4, "layer": 1}
 
 
-@pytest.fixture(scope="module", params=CASES, ids="-".join)
-def case(request, tiny_retriever):
-    return Case(*request.param, tiny_retriever)
+class TestIke(EditorContract):
+    editor = "ike"
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def editor_settings(cls, tiny_retriever):
+        return {"demonstrations": 3, "retriever": tiny_retriever}
 
 
-def test_every_architecture_is_under_contract():
-    assert {kind.split("/")[0] for kind, _ in CASES} == set(LAYOUTS)
+class TestMend(EditorContract):
+    editor, settings = "mend", tiny.MEND
 
 
-def test_a_row_in_a_mixed_batch_scores_as_it_does_alone(case):
-    alone = [x for probe in case.probes for x in case.numbers([probe])]
-    for batch_size in (2, None):
-        assert case.numbers(case.probes, batch_size=batch_size) == pytest.approx(alone, abs=1e-4)
+class TestCaliNet(EditorContract):
+    editor, settings = "calinet", tiny.CALINET
 
 
-def test_scores_are_those_of_stock_transformers_with_merged_weights(case):
-    expected = []
-    for probe in case.probes:
-        model = plain.merged(case.model, probe.edit)
-        text = "".join(probe.edit.demonstrations) + probe.edit.prefix + probe.query
-        context, answer = plain.split(case.tokenizer, text, probe.answer)
-        expected.append(plain.loglikelihood(model, case.tokenizer, text, probe.answer))
-        expected += plain.greedy(model, context, len(answer))[1]
-    assert case.numbers(case.probes) == pytest.approx(expected, abs=2e-4)
+class TestCaliNetEarly(EditorContract):
+    editor, settings, architectures = "calinet", tiny.CALINET | {"layer": 1}, FEW
 
 
-@pytest.mark.parametrize("side", ["left", "right"])
-def test_the_overlay_on_padded_rows_equals_merged_weights(case, side):
-    tokenizer, edits = case.tokenizer, [*case.edits[:-1], NO_EDIT]
-    if edits[0].weights:
-        with pytest.raises(ValueError, match="shares a batch"), applied(case.model, edits):
-            pass
-        edits = edits[:1] * len(edits)
-    texts = [fact.prompt for fact in FACTS]
-    batch = tokenizer(texts, padding=True, padding_side=side, return_tensors="pt")
-    inputs, kept = [tokenizer.encode(text) for text in texts], batch.attention_mask.bool()
-    more = {"position_ids": (batch.attention_mask.cumsum(-1) - 1).clamp(min=0)}
-    if case.model.config.is_encoder_decoder:
-        inputs, kept = [[tuple(tokens), 7] for tokens in inputs], [slice(None)] * len(texts)
-        more = {"decoder_input_ids": torch.tensor([[0, 7]] * len(texts))}
-    with applied(case.model, edits), torch.no_grad():
-        rows = case.model(**batch, **more).logits.log_softmax(-1)
-    for row, own, tokens, edit in zip(rows, kept, inputs, edits, strict=True):
-        expected = plain.next_log_probs(plain.merged(case.model, edit), tokens)
-        torch.testing.assert_close(row[own], expected, atol=2e-4, rtol=0)
+class TestFt(EditorContract):
+    editor, settings = "ft", tiny.FT
 
 
-def test_an_edit_depends_on_no_other_fact_and_no_order(case):
-    expected = case.numbers(case.probes)
-    alone = [case.fit([fact])[0] for fact in FACTS]
-    backwards = case.fit(FACTS[::-1], batch_size=2)[::-1]
-    for edits in (alone, backwards):
-        assert case.numbers(probes(FACTS, edits)) == pytest.approx(expected, abs=2e-3)
+class TestFtAll(EditorContract):
+    editor, settings, architectures = "ft", tiny.FT | {"weights": "all"}, FEW
 
 
-def test_an_edit_changes_the_score(case):
-    edited, base = case.numbers(case.probes[:1])[0], case.numbers(case.probes[2:3])[0]
-    assert (edited == base) == (case.editor.name == "none")
-
-
-def state(model):
-    return (
-        [(len(m._forward_hooks), "forward" in vars(m), m.training) for m in model.modules()],
-        [len(m._forward_pre_hooks) for m in model.modules()],
-        [(id(p), p.requires_grad, p.grad) for p in model.parameters()],
-        model.config._attn_implementation,
-        torch.is_grad_enabled(),
-    )
-
-
-@pytest.mark.parametrize("failing_pass", [None, 1, 2, 7])
-def test_the_model_is_left_as_it_was(case, failing_pass):
-    weights, before, passes = copy.deepcopy(case.model.state_dict()), state(case.model), []
-
-    def count(*_):
-        passes.append(None)
-        if len(passes) == failing_pass:
-            raise KeyboardInterrupt
-
-    interrupted = False
-    with tiny.decoder(case.model).parts.blocks[-1].register_forward_hook(count):
-        try:
-            case.numbers(probes(FACTS, case.fit(FACTS)), batch_size=1)
-        except KeyboardInterrupt:
-            interrupted = True
-    assert interrupted == (failing_pass is not None)
-    assert state(case.model) == before
-    assert all(torch.equal(weights[name], now) for name, now in case.model.state_dict().items())
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_half_precision_gives_finite_edits_and_scores(case, dtype):
-    half = copy.copy(case)
-    half.model = copy.deepcopy(case.model).to(dtype)
-    edits = half.fit(FACTS[:2])
-    assert all(d.values.isfinite().all() for edit in edits for d in edit.deltas.values())
-    assert torch.tensor(half.numbers(probes(FACTS[:2], edits))).isfinite().all()
+def test_every_editor_and_architecture_is_under_contract():
+    # test_easyedit.py has the one that needs a package to run.
+    assert {*EDITORS} - {"easyedit"} <= {suite.editor for suite in EditorContract.__subclasses__()}
+    kinds = tiny.DENSE | tiny.EXPERTS | tiny.BLANK_FILLERS
+    assert {kind.split("/")[0] for kind in kinds} == set(LAYOUTS)
