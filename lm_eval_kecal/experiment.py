@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -116,6 +116,7 @@ class Experiment:
             "format_version": FORMAT_VERSION,
             "version": version("lm-eval-kecal"),
             "editor": self.editor.name,
+            **({"editor_from": asdict(self.editor.origin)} if self.editor.origin else {}),
             "settings": self.editor.settings.model_dump(mode="json"),
             "mode": self.mode,
             "edits": self.joint and (self.editor.facts_held or len(self.joint.facts)),

@@ -1,6 +1,7 @@
 """The editors, and how one is set up from defaults, an hparams file and single settings."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from inspect import isabstract
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from lm_eval_kecal.editors.ike import Ike
 from lm_eval_kecal.editors.mend import Mend
 from lm_eval_kecal.editors.rome import Rome
 from lm_eval_kecal.errors import InputError, unknown
+from lm_eval_kecal.plugins import Offers, Origin
 
 EDITORS: dict[str, type[Editor[Any]]] = {
     editor.name: editor for editor in (NoEditor, Rome, Ike, Mend, CaliNet, FineTuning)
@@ -22,9 +24,23 @@ EDITORS: dict[str, type[Editor[Any]]] = {
 
 
 def editor_type(name: str) -> type[Editor[Any]]:
+    return _find(name)[0]
+
+
+def _find(name: str) -> tuple[type[Editor[Any]], Origin | None]:
+    plugins = Offers.of("kecal_editors", _by_name)
+    if offer := plugins.get("editor", name.lower(), EDITORS):
+        return offer.value, offer.origin
     if name.lower() not in EDITORS:
-        raise unknown("editor", name, EDITORS)
-    return EDITORS[name.lower()]
+        raise plugins.explaining(unknown("editor", name, [*EDITORS, *plugins.names]))
+    return EDITORS[name.lower()], None
+
+
+def _by_name(editors: Iterable[Any]) -> Iterator[tuple[str, type[Editor[Any]]]]:
+    for editor in editors:
+        if not (isinstance(editor, type) and issubclass(editor, Editor)) or isabstract(editor):
+            raise TypeError(f"{editor!r} is not a subclass of Editor with a fit method")
+        yield editor.name.lower(), editor
 
 
 def make_editor(
@@ -34,7 +50,7 @@ def make_editor(
     hparams: str | Path | None = None,
 ) -> Editor[Any]:
     """`settings` win over the `hparams` file, which wins over the model's defaults."""
-    editor = editor_type(name)
+    editor, origin = _find(name)
     if architecture.fills_blanks and not editor.fills_blanks_too:
         able = ", ".join(other.name for other in EDITORS.values() if other.fills_blanks_too)
         raise InputError(
@@ -50,4 +66,6 @@ def make_editor(
     except ValidationError as error:
         problems = (f"{e['loc'][0]}={e['input']!r:.80}: {e['msg']}" for e in error.errors())
         raise InputError(f"Bad {editor.name} setting. {'. '.join(problems)}.") from None
-    return editor(chosen, architecture)
+    made = editor(chosen, architecture)
+    made.origin = origin or made.origin
+    return made

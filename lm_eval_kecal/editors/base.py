@@ -13,6 +13,7 @@ from lm_eval_kecal.editors.stored import Stored
 from lm_eval_kecal.engine.decoder import Decoder
 from lm_eval_kecal.errors import InputError, unknown
 from lm_eval_kecal.facts import Fact
+from lm_eval_kecal.plugins import Origin
 from lm_eval_kecal.progress import in_parts
 
 MODES = ("single", "batch", "sequential")
@@ -46,7 +47,9 @@ class Editor(ABC, Generic[OwnSettings]):
     """Turns facts into edits, and leaves the model as it was."""
 
     name: ClassVar[str]
-    settings_type: ClassVar[type[Settings]]
+    settings_type: ClassVar[type[Settings]] = Settings
+    # The package whose code makes the edits, unless it is this one.
+    origin: Origin | None = None
     needs_training_facts = False
     changes_weights: ClassVar[bool] = False
     # The field of `Edit` that it fills, so that an export is refused early. None if it varies.
@@ -104,7 +107,13 @@ class Editor(ABC, Generic[OwnSettings]):
         """One edit that holds all the facts. Calls since `prepare` may be for the same model."""
         joint = NO_EDIT
         for part in in_parts(facts, self.facts_at_once or len(facts), "Editing"):
-            joint = combined([joint, *self.fit(decoder, part, training)], decoder.device)
+            edits = self.fit(decoder, part, training)
+            if len(facts) > 1 and any(e.weights or e.prefix or e.demonstrations for e in edits):
+                raise InputError(
+                    f"The edits of editor={self.name} hold text or whole weights, which do not "
+                    "add up. Use mode=single, or give the editor its own fit_together."
+                )
+            joint = combined([joint, *edits], decoder.device)
         return joint
 
     def prepare(self, decoder: Decoder, training: Sequence[Fact]) -> None:
@@ -124,7 +133,6 @@ class Editor(ABC, Generic[OwnSettings]):
 class NoEditor(Editor[Settings]):
     name = "none"
     fills_blanks_too = True
-    settings_type = Settings
 
     def fit(
         self, decoder: Decoder, facts: Sequence[Fact], training: Sequence[Fact] = ()

@@ -1,13 +1,17 @@
 """The data sets that have names, and where their files come from."""
 
+import hashlib
 import json
 import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from lm_eval_kecal.errors import InputError
-from lm_eval_kecal.facts.fact import FactSet
+from lm_eval_kecal.facts.fact import Fact, FactSet
 from lm_eval_kecal.facts.reading import read_facts
 from lm_eval_kecal.facts.triples import fact_set_of, read_pararel
+from lm_eval_kecal.plugins import Offers
 
 DEFAULT = "counterfact"
 DEMO_FOLDER = Path(__file__).parent / "demo"
@@ -35,7 +39,7 @@ def load_train_facts(source: str | None, under_test: FactSet) -> FactSet:
     if source is None:
         source = "demo" if under_test.name == DEMO_TRIPLES else under_test.name
         source = source if _has_training_split(source) else DEFAULT
-    elif source in NAMES and not _has_training_split(source):
+    elif source in (*NAMES, *_data_sets().names) and not _has_training_split(source):
         raise InputError(f"{source} has no training split. Give train_facts=counterfact or a file.")
     return _load(source, "train")
 
@@ -45,10 +49,31 @@ def demo_prose() -> str:
 
 
 def _has_training_split(name: str) -> bool:
+    if offer := _data_sets().get("data set", name, NAMES):
+        return "train" in offer.value
     return name == "demo" or "train" in KNOWEDIT_FILES.get(name, {})
 
 
+def _data_sets() -> Offers:
+    return Offers.of("kecal_data_sets", _checked_splits)
+
+
+def _checked_splits(data_sets: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, files in data_sets.items():
+        if not isinstance(files, Mapping) or files.keys() - {"train"} != {"test"}:
+            raise TypeError(f'{name!r} must map "test", and at most also "train", to a file')
+        yield name, files
+
+
+def _by_suffix(readers: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    return ((f".{suffix.lower().lstrip('.')}", read) for suffix, read in readers.items())
+
+
 def _load(source: str, split: str) -> FactSet:
+    plugins = _data_sets()
+    if offer := plugins.get("data set", source, NAMES):
+        file = offer.value[split]
+        return _read(Path(file() if callable(file) else file), source)
     if source == "demo":
         return read_facts(DEMO_FOLDER / f"{split}.json", source)
     if source == DEMO_TRIPLES:
@@ -57,10 +82,30 @@ def _load(source: str, split: str) -> FactSet:
         return read_facts(_knowedit_file(source, split), source)
     path = Path(source).expanduser()
     if not path.exists():
-        raise InputError(
-            f"No facts named {source!r}. Give a JSON file, ParaRel's folder or {', '.join(NAMES)}."
+        names = ", ".join([*NAMES, *plugins.names])
+        raise plugins.explaining(
+            InputError(f"No facts named {source!r}. Give a JSON file, ParaRel's folder or {names}.")
         )
-    return read_pararel(path, source) if path.is_dir() else read_facts(path, source)
+    return _read(path, source)
+
+
+def _read(path: Path, name: str) -> FactSet:
+    if path.is_dir():
+        return read_pararel(path, name)
+    reader = Offers.of("kecal_readers", _by_suffix).get("reader", path.suffix.lower(), [".json"])
+    if reader is None:
+        return read_facts(path, name)
+    try:
+        facts = tuple(reader.value(path))
+        if not facts or not all(isinstance(fact, Fact) for fact in facts):
+            raise TypeError("a reader must give one Fact or more, and nothing else")
+    except Exception as error:
+        raise InputError(
+            f"The plugin {reader.origin} cannot read {path} ({type(error).__name__}: {error}). "
+            "Check the file against that plugin's layout."
+        ) from error
+    # Not the file's hash: another version of the reader may find other facts in it.
+    return FactSet(name, hashlib.sha256(repr(facts).encode()).hexdigest(), facts)
 
 
 def _knowedit_file(name: str, split: str) -> Path:
