@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from lm_eval_kecal.architectures import Architecture
 from lm_eval_kecal.editors.base import Editor, NoEditor
 from lm_eval_kecal.editors.calinet import CaliNet
+from lm_eval_kecal.editors.easyedit import EasyEdit
 from lm_eval_kecal.editors.ft import FineTuning
 from lm_eval_kecal.editors.hparams import read_hparams
 from lm_eval_kecal.editors.ike import Ike
@@ -19,7 +20,7 @@ from lm_eval_kecal.errors import InputError, unknown
 from lm_eval_kecal.plugins import Offers, Origin
 
 EDITORS: dict[str, type[Editor[Any]]] = {
-    editor.name: editor for editor in (NoEditor, Rome, Ike, Mend, CaliNet, FineTuning)
+    editor.name: editor for editor in (NoEditor, Rome, Ike, Mend, CaliNet, FineTuning, EasyEdit)
 }
 
 

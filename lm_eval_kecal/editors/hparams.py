@@ -19,6 +19,9 @@ def read_hparams(
     path: Path, editor: type[Editor[Any]], architecture: Architecture
 ) -> dict[str, Any]:
     hparams = read_mapping(path)
+    if editor.settings_type.model_config.get("extra") == "allow":
+        # The editor hands them on as they are. Where the model runs is no setting of an edit.
+        return {str(key): value for key, value in hparams.items() if key != "device"}
     ours = editor.settings_type.model_fields
     theirs = EASYEDIT_RUN_KEYS | editor.easyedit_other_keys | editor.easyedit_names.keys()
     try:
