@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -112,11 +112,14 @@ class Experiment:
 
     def describe(self, under_test: FactSet | None, with_training: bool = False) -> dict[str, Any]:
         trained = under_test and (with_training or self.editor.needs_training_facts)
+        text = self.text if self.editor.gathers_statistics(self.mode) else None
         return {
             "format_version": FORMAT_VERSION,
             "version": version("lm-eval-kecal"),
             "editor": self.editor.name,
+            **({"editor_from": asdict(self.editor.origin)} if self.editor.origin else {}),
             "settings": self.editor.settings.model_dump(mode="json"),
+            **({"statistics": text.describe_spare()} if text else {}),
             "mode": self.mode,
             "edits": self.joint and (self.editor.facts_held or len(self.joint.facts)),
             "collapsed": self._joint_collapsed,

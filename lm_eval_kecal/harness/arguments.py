@@ -96,6 +96,7 @@ class Arguments:
             )
         if mode == "single" and self.edit_count is not None:
             raise InputError("edits= goes with mode=batch or mode=sequential. Here, use --limit.")
+        editor.text = self.text
         experiment = Experiment(
             editor,
             self.facts,

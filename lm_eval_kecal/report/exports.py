@@ -112,6 +112,7 @@ def _run(entry: Entry) -> dict[str, Any]:
 
 def _setup(task: Task) -> dict[str, Any]:
     used = {"text": task.assessment, "generates": task.generates}
+    used |= {key: getattr(task.record, key, None) for key in ("statistics", "editor_from")}
     unused = {key for key, value in used.items() if not value}
     kinds = {k: {"n": len(t.after), "facts": t.after.fact_count} for k, t in task.kinds.items()}
     return {

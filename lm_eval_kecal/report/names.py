@@ -163,10 +163,12 @@ def _contents(run: Run) -> Options:
             "facts_sha": record.facts and record.facts.sha256,
             "train_facts_sha": record.train_facts and record.train_facts.sha256,
             "text_sha": record.text and record.text.sha256,
+            "statistics_sha": record.statistics and record.statistics.sha256,
             "trained_sha": (record.trained or {}).get("sha256"),
         }
         short = {key: value[:HASH_DIGITS] for key, value in spelled(hashes).items()}
-        return {"version": record.version} | short
+        origin = spelled({"editor_from": record.editor_from and str(record.editor_from)})
+        return {"version": record.version} | origin | short
 
     tasks = run.tasks.values()
     outermost = {task.name for task in tasks} - {name for task in tasks for name in task.members}

@@ -139,6 +139,8 @@ def _recorded(record: Record) -> list[tuple[str, str]]:
         ("facts", _file(record.facts)),
         ("training facts", _file(record.train_facts)),
         ("text", _file(record.text, "passage")),
+        ("key statistics", _file(record.statistics, "passage")),
+        ("editor from", str(record.editor_from or "")),
         ("lm-eval-kecal", record.version),
     ]
 

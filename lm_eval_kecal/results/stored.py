@@ -34,6 +34,14 @@ class FactsFile(BaseModel):
     count: int
 
 
+class Package(BaseModel):
+    package: str
+    version: str
+
+    def __str__(self) -> str:
+        return f"{self.package} {self.version}"
+
+
 class Record(BaseModel):
     """`configs.TASK.metadata.kecal` of a results file."""
 
@@ -51,6 +59,10 @@ class Record(BaseModel):
     trained: dict[str, Any] | None = None
     # For lm_ppl. Its count is of passages.
     text: FactsFile | None = None
+    # For key statistics, unless the model wrote its own. Its count is of passages too.
+    statistics: FactsFile | None = None
+    # Of an editor that is not ours.
+    editor_from: Package | None = None
     # Whether the answers were generated freely.
     generates: bool = False
 
