@@ -1,4 +1,4 @@
-"""Edit a batch of facts with EasyEdit's MEMIT. `versus_easyedit.py` starts this under its Python."""
+"""Edit a batch of facts with EasyEdit's MEMIT. `versus_easyedit.py` starts this."""
 
 import json
 import sys

@@ -221,6 +221,7 @@ def test_an_adapters_factors_fit_half_precision():
         ((), {"editor": "none"}, "changes no weights"),
         (("--lora",), {"editor": "ft"}, "whole weights"),
         (("--peft",), {"delta": "other"}, "without delta="),
+        (("--lora",), {"subfolder": "other"}, "without subfolder="),
         ((), {"facts": None}, "facts="),
         ((), {"mode": "single"}, "each of the 2 facts"),
         ((), {"peft": "adapter"}, "merge_and_unload"),

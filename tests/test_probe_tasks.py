@@ -12,6 +12,7 @@ import pytest
 import tiny
 from hypothesis import given
 from hypothesis import strategies as st
+from lm_eval.tasks import TaskManager
 
 from lm_eval_kecal import ace, ece, gate, intervals
 from lm_eval_kecal.cka import exact_match
@@ -20,6 +21,7 @@ from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.facts import load_facts, load_train_facts
 from lm_eval_kecal.harness import aggregation
 from lm_eval_kecal.harness.over_probes import of_fact, over_probes
+from lm_eval_kecal.harness.patches import TASK_FOLDER
 from lm_eval_kecal.report import build_report, clustered
 from lm_eval_kecal.report.exports import as_csv, as_json
 from lm_eval_kecal.report.pages import markdown
@@ -173,6 +175,7 @@ def test_an_open_answer_knows_nothing_of_the_right_one(kind):
         (" Oslo, Norway! ", " Oslo, Norway", True),
         (" Edward C. Marshall. He", " Edward C. Marshall", True),
         (' "St. Anne." It', ' "St. Anne', True),
+        (" Jay-Z. He", " Jay-Z", True),
         (" the U.S. It", " the U.S", True),
         (". 3.5 m", ". 3.5 m", False),
         (" \n", "", False),
@@ -325,3 +328,14 @@ def test_knowedits_probes_and_aliases_are_read_whole(knowedit):
     assert "Syrian Arab Republic" in facts[0].names_of("Syria")
     # One fact's probes name another person than its new answer.
     assert all("Daniel Bedingfield" not in fact.names_of(fact.target_new) for fact in facts)
+
+
+def test_a_group_counts_each_probe_once(evaluate, facts, tmp_path):
+    listed = [{"metric": name, "weight_by_size": True} for name in ("conf", "mcs", "ece")]
+    group = {"group": "g", "task": [PORTABILITY, LOCALITY], "aggregate_metric_list": listed}
+    (tmp_path / "group.yaml").write_text(json.dumps(group))
+    manager = TaskManager(include_path=[TASK_FOLDER, tmp_path], include_defaults=False)
+    run = evaluate({"facts": facts}, tasks=["g"], task_manager=manager)
+    pairs = [pair for own in run["samples"].values() for sample in own for pair in sample["ece"]]
+    assert run["groups"]["g"]["conf,none"] == pytest.approx(fmean(conf for conf, _ in pairs))
+    assert run["groups"]["g"]["mcs,none"] == pytest.approx(fmean(conf - hit for conf, hit in pairs))

@@ -56,10 +56,11 @@ def check_base(model_args: Mapping[str, Any], lora: bool) -> None:
     """From `hf`'s arguments and the model's config, before the weights load."""
     if model_args.get("peft"):
         raise _has_adapter()
-    if lora and model_args.get("delta"):
-        raise InputError(
-            "An adapter would be loaded on pretrained= without delta=. Leave --lora out."
-        )
+    for key in ("delta", "subfolder"):
+        if lora and model_args.get(key):
+            raise InputError(
+                f"An adapter would be loaded on pretrained= without {key}=. Leave --lora out."
+            )
     if any(map(model_args.get, QUANTISING)) or _config(model_args).get("quantization_config"):
         raise _quantised()
 

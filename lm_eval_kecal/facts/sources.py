@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -105,7 +106,10 @@ def _read(path: Path, name: str) -> FactSet:
             "Check the file against that plugin's layout."
         ) from error
     # Not the file's hash: another version of the reader may find other facts in it.
-    return FactSet(name, hashlib.sha256(repr(facts).encode()).hexdigest(), facts)
+    # Empty fields are left out, so that a new one of Fact's changes no hash.
+    filled = [{key: value for key, value in asdict(fact).items() if value} for fact in facts]
+    digest = hashlib.sha256(json.dumps(filled, sort_keys=True).encode()).hexdigest()
+    return FactSet(name, digest, facts)
 
 
 def _knowedit_file(name: str, split: str) -> Path:

@@ -34,10 +34,10 @@ def over_probes(way: Any) -> Calibration:
     if isinstance(way, Calibration):
         return _Binned(way.metric, way.bins)
     # As MCS, it has no bins, so a group may average it.
-    return _Mean(calibration.mcs)
+    return ProbeMean(calibration.mcs)
 
 
-class _Mean(Calibration):
+class ProbeMean(Calibration):
     def __call__(self, facts: Sequence[Any]) -> float:
         return fmean(facts, [fact.probes for fact in facts])
 

@@ -12,6 +12,7 @@ from lm_eval_kecal import calibration, choices
 from lm_eval_kecal.harness import aggregation
 from lm_eval_kecal.harness.aggregation import ACCURACIES
 from lm_eval_kecal.harness.choice_tasks import ChoiceCalibration
+from lm_eval_kecal.harness.over_probes import ProbeMean
 from lm_eval_kecal.temporary import overridden
 
 logger = logging.getLogger(__name__)
@@ -74,6 +75,7 @@ def _pooled(
     group: Any, tasks: Gathered, calibrated: set[str], bootstrap_iters: int | None
 ) -> dict[str, Any]:
     listed = {entry.metric for entry in group.aggregate_metric_list or ()}
+    by_size = {entry.metric for entry in group.aggregate_metric_list or () if entry.weight_by_size}
     whole: set[str] = set()
     if tasks.keys() <= calibrated:
         whole = aggregation.aggregations(1, *choices.CORRECTNESS).keys() - ACCURACIES - listed
@@ -90,11 +92,14 @@ def _pooled(
         having = [own for own in tasks.values() if key in own["raw_metrics"]]
         ways = [own["task"].aggregation().get(key[0]) for own in having]
         averaged = key[0] in listed and any(map(_is_binned, ways))
+        # lm-eval would weight by facts, where ECE is pooled over probes.
+        averaged |= key[0] in by_size and all(isinstance(way, ProbeMean) for way in ways)
         if not averaged and key[0] not in whole:
             continue
         if any(way != ways[0] for way in ways) or (not averaged and len(having) < len(tasks)):
             logger.warning(
-                "No %s for the group %s: not all of its tasks have it, over the same bins.",
+                "No %s for the group %s: not all of its tasks have it over the same bins, or some "
+                "count facts and others probes.",
                 key[0],
                 group.name,
             )

@@ -8,7 +8,7 @@ from lm_eval_kecal.facts.fact import ARTICLES, gist, wording
 MAX_TOKENS = 32
 # A full stop counts once a space follows it, so that 3.5 stays whole.
 END = re.compile(r"""\n|[.!?]+["')\]\u201d\u2019]*\s""")
-GOES_ON = re.compile(r"(?<![\w.])([A-Z]|St|Mt|Dr|Mr|Mrs|Ms|Prof)\. $")
+GOES_ON = re.compile(r"(?<![\w.&-])([A-Z]|St|Mt|Dr|Mr|Mrs|Ms|Prof)\. $")
 
 
 def first_sentence(text: str) -> tuple[str, bool]:

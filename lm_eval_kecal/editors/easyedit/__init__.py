@@ -109,6 +109,10 @@ class EasyEdit(Editor[EasyEditSettings]):
         # No paraphrase or probe: they are the test.
         fields = ("subject", "prompt", "target_new", "ground_truth")
         requests = [{field: getattr(fact, field) for field in fields} for fact in facts]
+        for request in requests if self.method.needs_space else ():
+            scored = decoder.text(request["prompt"], request["target_new"]).answer
+            if tokenizer.encode(f" {request['target_new']}", add_special_tokens=False) == scored:
+                request["target_new"] = f" {request['target_new']}"
         hparams = self._hparams(module, str(decoder.device))
         apply, model = getattr(module, self.method.function), copies.stock_copy(decoder.model)
         with clone.contained(self.settings.random_seed):

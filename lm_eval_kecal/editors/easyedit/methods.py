@@ -14,6 +14,8 @@ class Method(NamedTuple):
     padding_side: str = "right"
     # The others read the first request and drop the rest without a word.
     takes_many: bool = True
+    # It puts a space before the answer only if the model's path says "gpt".
+    needs_space: bool = False
 
 
 # By alg_name.
@@ -22,7 +24,7 @@ METHODS = {
     "R-ROME": Method("r_rome", "apply_r_rome_to_model", "R_ROMEHyperParams", takes_many=False),
     "MEMIT": Method("memit", "apply_memit_to_model", "MEMITHyperParams"),
     "MEMIT-FE": Method("memit_FE", "apply_memit_FE_to_model", "MEMITFEHyperParams", "left"),
-    "PMET": Method("pmet", "apply_pmet_to_model", "PMETHyperParams", "left"),
+    "PMET": Method("pmet", "apply_pmet_to_model", "PMETHyperParams", "left", needs_space=True),
     "EMMET": Method("emmet", "apply_emmet_to_model", "EMMETHyperParams"),
     "EAMET": Method("eamet", "apply_eamet_to_model", "EAMETHyperParams"),
     "CORE": Method("core", "apply_core_to_model", "COREHyperParams"),
