@@ -28,11 +28,9 @@ class MemitSettings(SearchSettings):
     # How many blocks are edited. `layer` is the last of them.
     spread: int = Field(4, ge=1)
     # How many tokens of ordinary text weigh against one fact.
-    weight: float = Field(1000, gt=0)
+    weight: float = Field(200, gt=0)
 
 
-# Tuned on training facts with benchmarks/tune_joint.py.
-TUNED: dict[Architecture, dict[str, Any]] = {}
 # From hparams/MEMIT in zjunlp/EasyEdit.
 _GPT = {"lr": 0.5, "clip": 0.75, "steps": 25, "weight": 15_000}
 _LLAMA = _GPT | {"layer": 8, "spread": 5, "clip": 4, "decay": 1e-3}
@@ -66,7 +64,8 @@ class Memit(Editor[MemitSettings]):
 
     @classmethod
     def defaults(cls, architecture: Architecture) -> dict[str, Any]:
-        return (TUNED | PUBLISHED).get(architecture, {"layer": architecture.depth // 3, "clip": 2})
+        # The rule is tuned on GPT-2 and SmolLM2-135M, with benchmarks/tune_joint.py.
+        return PUBLISHED.get(architecture, {"layer": architecture.depth // 4 + 1, "clip": 1})
 
     @staticmethod
     def implied_by_easyedit(
