@@ -1,6 +1,7 @@
 """CaliNet: its training, its file, and `kecal inspect`."""
 
 import json
+import tomllib
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from lm_eval_kecal.editors.calinet.training import Trainer
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.facts import load_facts
 from lm_eval_kecal.facts.prose import Cloze, read_prose
+from lm_eval_kecal.facts.triples import TEMPLATES, _core
 from lm_eval_kecal.joint import joint_edit
 from lm_eval_kecal.scoring import Probe, score
 
@@ -228,3 +230,9 @@ def test_inspect_shows_what_stock_transformers_computes(command, trained):
     status, out, _ = command("inspect", trained, "--slot", 1, "--prompt", "\x1b[2J It is")
     assert status == 0 and "Slot 1," in out and "layer 2  with " in out and "\x1b" not in out
     assert command("inspect", trained, "--slot", 99)[0] == 2
+
+
+def test_what_the_slots_are_silent_on_is_no_template_under_test():
+    templates = tomllib.loads(TEMPLATES.read_text()).values()
+    held_out = {_core(one) for own in templates for one in (*own["true"], *own["false"])}
+    assert held_out.isdisjoint(map(_core, examples.ASIDES))

@@ -27,7 +27,9 @@ def loglikelihoods(model, name, settings, **options):
         return torch.tensor([result.loglikelihood for result in score(decoder, probes)])
 
 
-@pytest.fixture(params=["none", "rome", "rome with generated contexts", "ike", "mend"])
+@pytest.fixture(
+    params=["none", "rome", "rome with generated contexts", "ike", "mend", "memit", "calinet", "ft"]
+)
 def editor(request, tiny_retriever):
     return {
         "none": ("none", {}),
@@ -35,6 +37,9 @@ def editor(request, tiny_retriever):
         "rome with generated contexts": ("rome", {"steps": 3, "context_templates": None}),
         "ike": ("ike", {"demonstrations": 3, "retriever": tiny_retriever}),
         "mend": ("mend", tiny.MEND),
+        "memit": ("memit", {"steps": 4}),
+        "calinet": ("calinet", tiny.CALINET),
+        "ft": ("ft", tiny.FT),
     }[request.param]
 
 
@@ -44,6 +49,13 @@ def test_cuda_agrees_with_the_cpu_at_any_batch_size(kind, editor):
     for batch_size in (2, None):
         on_gpu = loglikelihoods(tiny.model(kind).cuda(), *editor, batch_size=batch_size)
         torch.testing.assert_close(on_gpu, expected, atol=1e-2, rtol=0)
+
+
+@pytest.mark.parametrize("kind", tiny.BLANK_FILLERS)
+@pytest.mark.parametrize("editor", ["none", "calinet", "ft"], indirect=True)
+def test_t5_on_cuda_agrees_with_the_cpu(kind, editor):
+    on_gpu, expected = (loglikelihoods(tiny.model(kind).to(d), *editor) for d in ("cuda", "cpu"))
+    torch.testing.assert_close(on_gpu, expected, atol=1e-2, rtol=0)
 
 
 @pytest.mark.parametrize("mode", ["batch", "sequential"])
