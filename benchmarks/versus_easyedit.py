@@ -112,11 +112,16 @@ def compare_ike(args, folder, decoder, fact_set, facts):
 
 
 def compare_memit(args, folder, decoder, fact_set, facts):
-    """All facts at once, with GPT-2 XL's file at our blocks. Only editing is timed, and both tools
-    get our key statistics."""
+    """All facts at once. Only editing is timed, and both tools get our key statistics.
+
+    EasyEdit has its file for GPT-2 XL with our blocks, limit and weight: with the file's own limit
+    and weight, none of its edits holds on GPT-2.
+    """
     default = make_editor("memit", decoder.architecture)
     hparams = yaml.safe_load((args.clone / "hparams/MEMIT/gpt2-xl.yaml").read_text())
     hparams |= {"layers": [*default.layers], "v_loss_layer": decoder.architecture.depth - 1}
+    settings = default.settings
+    hparams |= {"clamp_norm_factor": settings.clip, "mom2_update_weight": settings.weight}
     hparams |= {"device": "cpu", "v_lr": float(hparams["v_lr"])}
     if args.hparams:
         hparams |= yaml.safe_load(args.hparams.read_text())

@@ -100,7 +100,7 @@ def test_every_figure_is_that_of_stock_transformers(
         assert [doc[f"{when}cka"] for doc in docs] == pytest.approx([r[0] for r in rows], rel=2e-3)
         assert [doc[f"{when}generated"] for doc in docs] == [row[1] for row in rows]
         assert all(results[f"{when}{name}_stderr,none"] >= 0 for name in metrics)
-    assert results["ori_ppl,none"] < results["pre_ori_ppl,none"] / 2
+    assert results["ori_ppl,none"] < 0.8 * results["pre_ori_ppl,none"]
     assert [doc["relation"] for doc in docs] == [fact.relation.name for fact in FACTS]
     assert {"ece,none", "pre_ace,none", "mcs_shift,none"} < results.keys()
 

@@ -83,7 +83,7 @@ def test_the_losses_are_those_of_whole_passes_through_merged_weights(kind):
         edits = training.network([example.lesson.own.factors for example in examples])
         ours = lessons.losses(decoder, training.site, examples, edits)
     for index, (example, edit) in enumerate(zip(examples, edits, strict=True)):
-        edited, (tokens, answer) = plain.merged(model, edit), example.asked.text
+        edited, (tokens, answer, _) = plain.merged(model, edit), example.asked.text
         log_probs = plain.next_log_probs(edited, tokens)[-len(answer) :]
         nll = torch.nn.functional.nll_loss(log_probs, torch.tensor(answer))
         before, after = (

@@ -5,6 +5,7 @@ import html
 import io
 import itertools
 import json
+import re
 import math
 
 import numpy as np
@@ -237,9 +238,7 @@ def test_lists_are_bounded_and_json_holds_them_all(tmp_path, capsys):
     assert len(blocks(report, "wrong")[1].rows) == 2 * 50
     print_report(report)
     printed = " ".join(capsys.readouterr().out.split())
-    assert (
-        printed.count(" right ") - printed.count("right answer") - printed.count("are right") == 6
-    )
+    assert len(re.findall(r"\bS\d+\b", printed)) == 6
     assert "6 of 400 facts: the worst 3 of each relation. The JSON report" in printed
     relations = json.loads(exports.as_json(report))["runs"][0]["details"][TASK]["relations"]
     listed = {fact["index"] for relation in relations for fact in relation["wrong"]}

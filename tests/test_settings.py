@@ -80,8 +80,8 @@ def test_a_file_that_cannot_be_followed_is_refused(from_file, text, message):
 @pytest.mark.parametrize(
     ("editor", "settings", "message"),
     [
-        ("memit", {}, "Valid: none, rome, ike"),
-        ("rome", {"leyer": 1}, "Valid: layer, variant, steps"),
+        ("grace", {}, "Valid: none, rome, ike"),
+        ("rome", {"leyer": 1}, "Valid: layer, steps, lr"),
         ("none", {"layer": 1}, "editor=none: 'layer'"),
         ("rome", {"layer": 11}, "below 11"),
         ("rome", {"layer": True}, "layer=True"),
