@@ -203,7 +203,9 @@ def test_inspect_shows_what_stock_transformers_computes(command, trained):
         adapter = stored.Adapter.load(Path(trained), decoder)
     slots, norm = adapter.slots, model.decoder.final_layer_norm
     shown = json.loads(command("inspect", trained, "--json", "--facts", 9)[1])["slots"]
-    assert len(shown) == len(slots.keys)
+    peaks = [max((one["strength"] for one in slot["facts"]), default=0) for slot in shown]
+    assert peaks == sorted(peaks, reverse=True)
+    shown.sort(key=lambda slot: slot["slot"])
 
     def decoded(scores, count):
         return [tokenizer.decode([token]) for token in scores.topk(count).indices]

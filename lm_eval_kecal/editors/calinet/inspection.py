@@ -56,7 +56,9 @@ def describe_slots(
 
     # Biases favour common tokens whatever the value is.
     unmoved, described = logits(torch.zeros_like(slots.values[0])), []
-    for index in chosen:
+    # Training leaves some slots nearly idle, and their tokens mean nothing.
+    peaks = strengths.amax(0).tolist()
+    for index in sorted(chosen, key=lambda index: -peaks[index]):
         raised = _likeliest(decoder, logits(slots.values[index]) - unmoved, top)
         own = strengths[:, index]
         count = int((own > 0).sum())
