@@ -5,8 +5,8 @@ import html
 import io
 import itertools
 import json
-import re
 import math
+import re
 
 import numpy as np
 import pytest
