@@ -1,5 +1,7 @@
 """Where what is costly to make is kept between runs."""
 
+import hashlib
+import json
 import logging
 import os
 from collections.abc import Iterator
@@ -16,6 +18,11 @@ logger = logging.getLogger(__name__)
 
 def cache_folder() -> Path:
     return Path(os.environ.get("KECAL_CACHE") or user_cache_path("kecal")).expanduser()
+
+
+def cache_key(made_from: object) -> str:
+    text = json.dumps(made_from, sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
 @contextmanager

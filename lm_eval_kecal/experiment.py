@@ -63,8 +63,6 @@ class Experiment:
     mode: str = "single"
     # With a joint edit: take only this many facts, from the start of their file.
     edit_count: int | None = None
-    # For lm_ppl. None leaves it to the task.
-    text: Prose | None = None
     joint: Joint | None = field(default=None, init=False)
     _train_sets: dict[FactSet, FactSet] = field(default_factory=dict)
     _trained: dict[FactSet, dict[str, Any] | None] = field(default_factory=dict)
@@ -72,6 +70,11 @@ class Experiment:
     @property
     def edits(self) -> bool:
         return not isinstance(self.editor, NoEditor)
+
+    @property
+    def text(self) -> Prose | None:
+        """What `text=` gave. None leaves lm_ppl's to the task."""
+        return self.editor.text
 
     @property
     def decodes(self) -> bool:

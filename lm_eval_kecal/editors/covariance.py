@@ -1,7 +1,5 @@
 """The keys that an edit is to leave alone, as the inverse of their second moment."""
 
-import hashlib
-import json
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -10,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from lm_eval_kecal.cache import cache_folder
+from lm_eval_kecal.cache import cache_folder, cache_key
 from lm_eval_kecal.editors.own_text import TEXT_LENGTH, TEXTS_AT_ONCE, own_texts
 from lm_eval_kecal.engine.decoder import Decoder
 from lm_eval_kecal.engine.packing import Pack, Span
@@ -43,12 +41,16 @@ class KeyCovariance:
             self.add_keys(_keys(decoder, [self.layer], batch)[self.layer], FACT_WEIGHT)
 
     def add_keys(self, keys: Tensor, weight: float) -> None:
-        """By Woodbury's identity."""
+        weighed, gram = self.woodbury(keys, weight)
+        self.inverse.addmm_(weighed.T, torch.linalg.solve(gram, weighed), alpha=-1)
+
+    def woodbury(self, keys: Tensor, weight: float) -> tuple[Tensor, Tensor]:
+        """The two factors of Woodbury's identity for adding `keys`."""
         keys = keys.double()
         weighed = keys @ self.inverse
         gram = weighed @ keys.T
         gram.diagonal().add_(1 / weight)
-        self.inverse.addmm_(weighed.T, torch.linalg.solve(gram, weighed), alpha=-1)
+        return weighed, gram
 
 
 def key_covariances(
@@ -114,8 +116,7 @@ def _path(decoder: Decoder, layer: int, source: object) -> Path | None:
         return None
     window = min(TEXT_LENGTH + 1, decoder.max_length)
     made_from = [FORMAT.version, model, decoder.tokenizer.fingerprint(), window, layer, source]
-    digest = hashlib.sha256(json.dumps(made_from, sort_keys=True, default=str).encode())
-    return cache_folder() / "statistics" / f"{digest.hexdigest()[:24]}.safetensors"
+    return cache_folder() / "statistics" / f"{cache_key(made_from)}.safetensors"
 
 
 def _load(path: Path | None, width: int) -> tuple[Tensor, int] | None:

@@ -170,10 +170,7 @@ def _jointly(
 
 def _solved(covariance: KeyCovariance, key: Tensor, others: Tensor, weight: float) -> Tensor:
     """As `_jointly` for one fact, but it leaves the covariance as it is."""
-    every = torch.cat([key, others]).double()
-    weighed = every @ covariance.inverse
-    gram = weighed @ every.T
-    gram.diagonal().add_(1 / weight)
+    weighed, gram = covariance.woodbury(torch.cat([key, others]), weight)
     return torch.linalg.solve_ex(gram, weighed).result[:1].float()
 
 

@@ -82,9 +82,9 @@ class BlankFiller(Decoder):
         start = self.model.config.decoder_start_token_id
         return Text([start, blank, *own[:-1]], own, tuple(source))
 
-    def text(self, prompt: str, answer: str, after: str = ".") -> Text:
+    def text(self, prompt: str, answer: str) -> Text:
         """With the token that ends the answer, so that the model learns where to stop."""
-        tokens, own, source = super().text(prompt, answer, after)
+        tokens, own, source = super().text(prompt, answer)
         return Text([*tokens, own[-1]], [*own, self._sentinels[1]], source)
 
     def encode(self, texts: Sequence[Text]) -> list[Tensor]:

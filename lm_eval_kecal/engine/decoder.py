@@ -109,9 +109,9 @@ class Decoder:
     def holds(self, text: Text) -> bool:
         return max(len(text.tokens), len(text.source)) <= self.max_length
 
-    def text(self, prompt: str, answer: str, after: str = ".") -> Text:
+    def text(self, prompt: str, answer: str) -> Text:
         """As an editor learns it."""
-        text = self.tokenise(prompt, f" {answer}", after)
+        text = self.tokenise(prompt, f" {answer}")
         if not self.holds(text):
             raise InputError(
                 f"{prompt!r:.200} and its answer take {text.size} tokens, but the model's "

@@ -68,12 +68,14 @@ class Prose:
         return (1 + -(-spare // PASSAGES)) * PASSAGES * PASSAGE_WORDS
 
     def describe_spare(self) -> dict[str, object]:
-        digest = hashlib.sha256("\n".join(self.spare).encode()).hexdigest()
-        return {"name": self.name, "sha256": digest, "count": len(self.spare)}
+        return self._described(self.spare)
 
     def describe(self) -> dict[str, object]:
-        digest = hashlib.sha256("\n".join(map(" ".join, self.passages)).encode()).hexdigest()
-        return {"name": self.name, "sha256": digest, "count": len(self.passages)}
+        return self._described([" ".join(words) for words in self.passages])
+
+    def _described(self, passages: Sequence[str]) -> dict[str, object]:
+        digest = hashlib.sha256("\n".join(passages).encode()).hexdigest()
+        return {"name": self.name, "sha256": digest, "count": len(passages)}
 
 
 def read_prose(name: str) -> Prose:

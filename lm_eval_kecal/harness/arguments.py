@@ -106,7 +106,6 @@ class Arguments:
             unedited,
             mode,
             self.edit_count,
-            self.text,
         )
         if self.facts is not None:
             experiment.taken_from(self.facts)

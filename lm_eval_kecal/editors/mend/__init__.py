@@ -1,7 +1,5 @@
 """MEND (Mitchell et al. 2022): a trained hypernetwork turns a fact's gradient into its edit."""
 
-import hashlib
-import json
 import logging
 import shutil
 import weakref
@@ -10,7 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from lm_eval_kecal.architectures import Architecture
-from lm_eval_kecal.cache import cache_folder, making
+from lm_eval_kecal.cache import cache_folder, cache_key, making
 from lm_eval_kecal.edit import Edit
 from lm_eval_kecal.editors.base import Editor
 from lm_eval_kecal.editors.mend import easyedit, lessons, stored
@@ -119,10 +117,7 @@ class Mend(Editor[MendSettings]):
                 for fact in training
             ],
         }
-        digest = hashlib.sha256(
-            json.dumps(made_from, sort_keys=True, default=str).encode()
-        ).hexdigest()
-        return cache_folder() / "editors" / f"mend-{digest[:24]}.safetensors"
+        return cache_folder() / "editors" / f"mend-{cache_key(made_from)}.safetensors"
 
     def _train(
         self, decoder: Decoder, learning: list[Fact], validation: list[Fact], path: Path
