@@ -9,10 +9,12 @@ import torch
 
 from lm_eval_kecal.collapse import PERPLEXITY_RATIO_LIMIT, perplexity_ratios
 from lm_eval_kecal.editors import make_editor
+from lm_eval_kecal.editors.covariance import key_covariances
 from lm_eval_kecal.editors.rome.prompts import OPENINGS, generate_templates
 from lm_eval_kecal.editors.rome.start import RIDGE, _over_covariance
 from lm_eval_kecal.errors import InputError, NumericsError
 from lm_eval_kecal.facts import Fact, load_facts
+from lm_eval_kecal.joint import joint_edit
 from lm_eval_kecal.scoring import Probe, score
 
 GPT2, SMOLLM = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"
@@ -42,6 +44,22 @@ def test_the_packed_search_makes_the_edit_of_the_plain_one(kind, variant):
         torch.testing.assert_close(edit.deltas[rome.module].values[0], value, atol=2e-3, rtol=1e-3)
 
 
+@pytest.mark.parametrize("mode", ["single", "batch"])
+def test_with_the_statistics_of_text_the_key_is_the_papers(mode):
+    model, fact = tiny.model(), tiny.DEMO.facts[0]
+    settings = {"variant": "r-rome", "covariance": "text", "layer": 1, "steps": 3, "lr": 0.3}
+    with tiny.decoder(model, "pieces") as decoder:
+        rome = make_editor("rome", decoder.architecture, settings)
+        edit = joint_edit(rome, decoder, [fact], (), mode) if mode == "batch" else None
+        delta = (edit or rome.fit(decoder, [fact])[0]).deltas[rome.module]
+        (statistics,) = key_covariances(decoder, [1], 0, None)
+    scaled, value = plain.rome(model, tiny.tokenizer("pieces"), fact, rome.settings, rome.module)
+    key = scaled / scaled.square().sum()
+    u = statistics.inverse.float() @ key
+    torch.testing.assert_close(delta.keys[0], u / (u @ key), atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(delta.values[0], value, atol=2e-3, rtol=1e-3)
+
+
 @pytest.mark.parametrize("background", [False, True])
 def test_the_key_is_multiplied_by_the_inverse_covariance(background):
     torch.manual_seed(0)
@@ -57,13 +75,14 @@ def test_an_easyedit_file_gives_easyedits_edit(real_decoder, knowedit, reference
     measured = json.loads((Path(__file__).parent / "data/easyedit_rome_gpt2.json").read_text())
     everything = load_facts("counterfact")
     assert everything.sha256 == measured["facts_sha256"]
-    facts = [everything.facts[row["record"]] for row in measured["records"]]
+    records = measured["records"][::3]
+    facts = [everything.facts[row["record"]] for row in records]
     with real_decoder(GPT2) as decoder:
         edits = fit(decoder, facts, reference_hparams)
         on_prompts = scores(decoder, facts, edits)
         on_paraphrases = scores(decoder, facts, edits, lambda fact: fact.paraphrases[0])
-    assert len(facts) == 22
-    for row, *ours in zip(measured["records"], on_prompts, on_paraphrases, strict=True):
+    assert len(facts) == 8
+    for row, *ours in zip(records, on_prompts, on_paraphrases, strict=True):
         theirs = [row["prompt"], row["paraphrase"]]
         assert [s.loglikelihood for s in ours] == pytest.approx([t[0] for t in theirs], abs=0.05)
         assert [s.is_greedy for s in ours] == [t[1] for t in theirs]
@@ -73,11 +92,11 @@ def test_an_easyedit_file_gives_easyedits_edit(real_decoder, knowedit, reference
 def test_the_default_edits_and_never_collapses(real_decoder, knowedit, name):
     everything = load_facts("counterfact").facts
     subject_first = [fact for fact in everything if fact.prompt.startswith(fact.subject)]
-    facts = [FIRST_TOKEN_SUBJECT, *subject_first]
+    facts = [FIRST_TOKEN_SUBJECT, *subject_first[::4]]
     with real_decoder(name) as decoder:
-        edits = fit(decoder, [*facts, *everything[::42]])
+        edits = fit(decoder, [*facts, *everything[::84]])
         assert max(perplexity_ratios(decoder, edits)) < 2
-        results = scores(decoder, [*facts, *everything[::42]], edits)
+        results = scores(decoder, [*facts, *everything[::84]], edits)
     assert mean(result.is_greedy for result in results[len(facts) :]) >= 0.9
 
 

@@ -1,4 +1,6 @@
 import math
+from itertools import cycle
+from unittest.mock import patch
 
 import plain
 import pytest
@@ -8,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lm_eval_kecal.edit import Edit, LowRank, applied
-from lm_eval_kecal.engine import cpu_kernels
+from lm_eval_kecal.engine import cpu_kernels, packing
 from lm_eval_kecal.engine.memory import Memory
 from lm_eval_kecal.engine.packing import Pack, Span
 from lm_eval_kecal.errors import InputError, NumericsError
@@ -31,6 +33,21 @@ def test_sequences_packed_and_cut_anywhere_give_their_own_logits(cases):
         packed = decoder.logits(decoder.hidden(Pack(spans, decoder.device, memory)))
     expected = [plain.next_log_probs(WINDOWED, head + tail)[len(head) :] for head, tail in cut]
     torch.testing.assert_close(packed.log_softmax(-1), torch.cat(expected), atol=1e-4, rtol=0)
+
+
+@given(sequences, st.lists(st.tuples(sequences, st.integers(0, 3)), min_size=2, max_size=6))
+def test_sequences_that_share_one_copy_of_a_past_give_their_own_logits(trunk, cases):
+    trunk = (trunk * 30)[:30]
+    cut = [(tokens[: at % len(tokens)], tokens[at % len(tokens) :][:4]) for tokens, at in cases]
+    with tiny.decoder(WINDOWED) as decoder, patch.object(packing, "SHORT_PAST", 8):
+        memory, pasts = Memory(), [()]
+        for parts in ([trunk], *zip(*cut, strict=True)):
+            pack = Pack([*map(Span, parts, cycle(pasts))], decoder.device, memory, remember=True)
+            hidden, pasts = decoder.hidden(pack) if any(parts) else None, pack.slots
+        packed = decoder.logits(hidden).log_softmax(-1)
+    assert len(pack._past_slots) < len(cut) * len(trunk)
+    expected = [plain.next_log_probs(WINDOWED, trunk + a + b)[30 + len(a) :] for a, b in cut]
+    torch.testing.assert_close(packed, torch.cat(expected), atol=1e-4, rtol=0)
 
 
 def test_the_three_confidences_by_hand():

@@ -55,6 +55,11 @@ def test_single_settings_win_over_the_file_and_the_file_over_defaults(from_file)
     assert (settings.layer, settings.steps, settings.variant) == (5, 9, "guarded")
 
 
+def test_mom2_adjustment_asks_for_the_statistics_of_text(from_file):
+    assert from_file(EASYEDIT).covariance is None
+    assert from_file(EASYEDIT.replace("false", "true")).covariance == "text"
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -66,7 +71,7 @@ def test_single_settings_win_over_the_file_and_the_file_over_defaults(from_file)
         ("step: 3", "Did you mean 'steps'"),
         ("alg_name: MEMIT", "for MEMIT"),
         ("layers: [3, 4]", "one layer"),
-        (EASYEDIT.replace("false", "true"), "mom2_adjustment is True"),
+        (EASYEDIT.replace("adjustment: false", "adjustment: maybe"), "true or false"),
         (EASYEDIT.replace("subject_last", "last"), "fact_token"),
         (EASYEDIT.replace("transformer.h", "model.layers"), "pretrained="),
         ("context_templates: ['So. {}']", "first must be"),

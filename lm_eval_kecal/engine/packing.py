@@ -4,9 +4,9 @@ Everything but attention treats tokens one by one, so it runs on the packed row 
 Attention, which transformers lets us replace, sets the sequences apart again.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, takewhile
 from typing import Any, NamedTuple
 
 import torch
@@ -14,10 +14,12 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from lm_eval_kecal.engine.batching import Budget
 from lm_eval_kecal.engine.memory import BLANK, Memory
 
 ATTENTION = "kecal_packed"
-# Spans are padded to the longest past in their bucket. Up to this length, that costs little.
+# Each span gets a copy of its past, padded to the longest in its bucket. Up to this length, that
+# costs little. Spans that share more take one copy together.
 SHORT_PAST = 128
 
 
@@ -30,7 +32,7 @@ class Span(NamedTuple):
 
 @dataclass
 class _Bucket:
-    """Spans of similar length, padded to one shape for attention."""
+    """Spans of similar length, padded to one shape for attention, or one row of a family."""
 
     rows: int
     width: int
@@ -38,6 +40,9 @@ class _Bucket:
     # (rows, width): how far each query may look.
     positions: Tensor
     has_past: bool
+    # For a family: each key's position, and for each query the keys of the other spans.
+    key_positions: Tensor | None = None
+    foreign: Tensor | None = None
 
 
 class Rows:
@@ -93,19 +98,30 @@ class Pack(Rows):
         query_places, key_places = [0] * len(self.tokens), [0] * len(self.tokens)
         past_slots: list[int] = []
         queries = 0
-        in_order = sorted((i for i, length in enumerate(self.lengths) if length), key=size_class)
-        for _, group in groupby(in_order, size_class):
+
+        def place(index: int, past: Sequence[int], width: int, keys: int) -> None:
+            nonlocal queries
+            length, own = self.lengths[index], slice(self.starts[index], self.starts[index + 1])
+            first_key = len(past_slots) + len(past)
+            query_places[own] = range(queries, queries + length)
+            key_places[own] = range(first_key, first_key + length)
+            past_slots.extend([*past, *[BLANK] * (keys - len(past))])
+            queries += width
+
+        alone = {index for index, length in enumerate(self.lengths) if length}
+        for shared, members in _families(spans):
+            alone.difference_update(members)
+            past_slots += spans[members[0]].past[:shared]
+            for index in members:
+                length, past = self.lengths[index], spans[index].past[shared:]
+                place(index, past, length, len(past) + length)
+            self._buckets.append(_family_bucket([spans[i] for i in members], shared, device))
+        for _, group in groupby(sorted(sorted(alone), key=size_class), size_class):
             members = list(group)
             width = max(self.lengths[i] for i in members)
             keys = max(self.lengths[i] + len(spans[i].past) for i in members)
             for index in members:
-                length, past = self.lengths[index], spans[index].past
-                own = slice(self.starts[index], self.starts[index + 1])
-                first_key = len(past_slots) + len(past)
-                query_places[own] = range(queries, queries + length)
-                key_places[own] = range(first_key, first_key + length)
-                past_slots += [*past, *[BLANK] * (keys - len(past))]
-                queries += width
+                place(index, spans[index].past, width, keys)
             pasts = [len(spans[i].past) for i in members]
             positions = (tensor(pasts)[:, None] + tensor(range(width))).clamp(max=keys - 1)
             self._buckets.append(_Bucket(len(members), width, keys, positions, any(pasts)))
@@ -176,10 +192,42 @@ class Pack(Rows):
         if name not in self._masks:
             bucket = self._buckets[index]
             positions = bucket.positions.to(like.device).repeat(1, sharing)[:, None, :, None]
-            behind = positions - torch.arange(bucket.keys, device=like.device)
+            keys = bucket.key_positions
+            keys = torch.arange(bucket.keys, device=like.device) if keys is None else keys
+            behind = positions - keys.to(like.device)
             hidden = (behind < 0) | (behind >= (window or bucket.keys))
+            if bucket.foreign is not None:
+                hidden |= bucket.foreign.to(like.device).repeat(sharing, 1)
             self._masks[name] = like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
         return self._masks[name]
+
+
+def _families(spans: Sequence[Span]) -> Iterator[tuple[int, list[int]]]:
+    """The spans whose pasts start alike, with how many slots they share."""
+    by_start: dict[tuple[int, ...], list[int]] = {}
+    for index, span in enumerate(spans):
+        if span.tokens and len(span.past) > SHORT_PAST:
+            by_start.setdefault(tuple(span.past[:SHORT_PAST]), []).append(index)
+    for members in by_start.values():
+        columns = zip(*(spans[index].past for index in members), strict=False)
+        shared = sum(1 for _ in takewhile(lambda slots: len(set(slots)) == 1, columns))
+        # A query also looks at its relatives' keys, to no use. So they are kept fewer.
+        sizes = {i: len(spans[i].past) + len(spans[i].tokens) - shared for i in members}
+        for family in Budget(shared).batches(members, sizes.__getitem__):
+            if family[1:]:
+                yield shared, family
+
+
+def _family_bucket(spans: Sequence[Span], shared: int, device: torch.device) -> _Bucket:
+    ends = [len(span.past) + len(span.tokens) for span in spans]
+    queries = [(i, at) for i, end in enumerate(ends) for at in range(len(spans[i].past), end)]
+    keys = [(-1, at) for at in range(shared)]
+    keys += [(i, at) for i, end in enumerate(ends) for at in range(shared, end)]
+    (askers, positions), (owners, key_positions) = (
+        torch.tensor(pairs, device=device).T for pairs in (queries, keys)
+    )
+    foreign = (owners >= 0) & (owners != askers[:, None])
+    return _Bucket(1, len(queries), len(keys), positions[None], True, key_positions, foreign)
 
 
 def _packed_attention(

@@ -15,6 +15,8 @@ from lm_eval_kecal.scoring.probes import Probe
 
 # A tree goes into one batch, and a joint edit has all of a run's probes.
 MAX_BRANCHES = 16
+# Behind a long text, this many are still less work than the text.
+MAX_BRANCHES_BEHIND_TEXT = 64
 # The branches that share work.
 Tree = list[Branch]
 
@@ -28,8 +30,9 @@ class CausalPasses:
         for probe in probes:
             families.setdefault(probe if probe.edit is NO_EDIT else probe.edit, []).append(probe)
         for family in families.values():
-            for start in range(0, len(family), MAX_BRANCHES):
-                yield [Branch.of(decoder, probe) for probe in family[start : start + MAX_BRANCHES]]
+            most = MAX_BRANCHES_BEHIND_TEXT if family[0].edit.prefix else MAX_BRANCHES
+            for start in range(0, len(family), most):
+                yield [Branch.of(decoder, probe) for probe in family[start : start + most]]
 
     @staticmethod
     def size(tree: Tree) -> int:

@@ -3,8 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from torch import Tensor
-
 from lm_eval_kecal.architectures import Architecture
 from lm_eval_kecal.edit import Edit, LowRank, summed
 from lm_eval_kecal.editors.base import Editor
@@ -40,38 +38,39 @@ class Rome(Editor[RomeSettings]):
     def fit(
         self, decoder: Decoder, facts: Sequence[Fact], training: Sequence[Fact] = ()
     ) -> list[Edit]:
-        return self._fit(decoder, facts, None)
+        return self._fit(decoder, facts, self._statistics(decoder, "single"))
 
     def prepare(self, decoder: Decoder, training: Sequence[Fact]) -> None:
-        """Without the covariance of other keys, ten edits together wreck a small model."""
-        settings = self.settings
-        if settings.variant == "guarded":
-            (self._covariance,) = key_covariances(
-                decoder, [settings.layer], settings.seed, self.text
-            )
+        self._covariance = self._statistics(decoder, "batch")
 
     def gathers_statistics(self, mode: str) -> bool:
-        return mode != "single" and self.settings.variant == "guarded"
+        # Without the covariance of other keys, ten edits together wreck a small model.
+        needed = mode != "single" and self.settings.variant == "guarded"
+        return needed or self.settings.covariance == "text"
+
+    def _statistics(self, decoder: Decoder, mode: str) -> KeyCovariance | None:
+        if not self.gathers_statistics(mode):
+            return None
+        return key_covariances(decoder, [self.settings.layer], self.settings.seed, self.text)[0]
 
     def fit_together(
         self, decoder: Decoder, facts: Sequence[Fact], training: Sequence[Fact] = ()
     ) -> Edit:
         if self._covariance is None:
             return super().fit_together(decoder, facts, training)
-        texts = [Prompts.of(fact, ["{}"], decoder).rows[0].tokens for fact in facts]
-        self._covariance.add(decoder, texts)
-        return Edit(summed(self._fit(decoder, facts, self._covariance.inverse), decoder.device))
+        if self.settings.variant == "guarded":
+            texts = [Prompts.of(fact, ["{}"], decoder).rows[0].tokens for fact in facts]
+            self._covariance.add(decoder, texts)
+        return Edit(summed(self._fit(decoder, facts, self._covariance), decoder.device))
 
     def _fit(
-        self, decoder: Decoder, facts: Sequence[Fact], inverse_covariance: Tensor | None
+        self, decoder: Decoder, facts: Sequence[Fact], covariance: KeyCovariance | None
     ) -> list[Edit]:
         self.settings, prompts = in_contexts(decoder, self.settings, facts)
-        settings = self.settings
+        settings, inverse = self.settings, covariance.inverse if covariance else None
         edits = {}
         with progress_bar("Editing with ROME", len(facts)) as bar:
-            for search in search_values(
-                decoder, prompts, settings, settings.variant, inverse_covariance
-            ):
+            for search in search_values(decoder, prompts, settings, settings.variant, inverse):
                 delta = LowRank(search.direction[None], search.delta[None])
                 edits[search.prompts] = Edit({self.module: delta.cpu_copy()})
                 bar.update()

@@ -49,8 +49,12 @@ def check_supported(
 
 
 def implied_settings(hparams: Mapping[str, Any], architecture: Architecture) -> dict[str, Any]:
-    check_supported("ROME", hparams, architecture, mom2_adjustment=False)
+    check_supported("ROME", hparams, architecture)
     settings: dict[str, Any] = {"variant": "easyedit", "context_templates": None}
+    if not isinstance(adjusted := hparams.get("mom2_adjustment", False), bool):
+        raise InputError(f"mom2_adjustment is {adjusted!r:.80}. Write true or false.")
+    if adjusted:
+        settings["covariance"] = "text"
     if isinstance(layers := hparams.get("layers"), list):
         if len(layers) != 1:
             raise InputError(

@@ -57,6 +57,8 @@ class SearchSettings(Settings):
 
 class RomeSettings(SearchSettings):
     variant: Literal["guarded", "r-rome", "easyedit"] = "guarded"
+    # "text" weighs every edit's key by the statistics of ordinary text, as the paper does.
+    covariance: Literal["text"] | None = None
 
 
 # Models go by their shape, which also holds for a local folder and for a fine-tuned copy.

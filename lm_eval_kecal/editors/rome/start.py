@@ -49,7 +49,7 @@ def start_searches(
     spans = [Span(row.tokens) for prompts in facts for row in prompts.rows]
     pack = Pack(spans, decoder.device, memory, remember=True)
     trace = decoder.trace(pack, layer)
-    if inverse_covariance is not None:
+    if variant == "guarded" and inverse_covariance is not None:
         # Without earlier edits, which `forward` skips. Or each would raise the next one's limit.
         matrix = decoder.model.get_submodule(decoder.architecture.mlp_output(layer))
         with decoder.autocast():
@@ -96,7 +96,8 @@ def _start(
         # A text's first token has outsized activations, and the subject may be that token.
         value_norm = value_norms.median()
     else:
-        direction = key / (key @ (subject_keys[0] if variant == "easyedit" else key))
+        u = key if inverse_covariance is None else (inverse_covariance @ key.double()).float()
+        direction = u / (u @ (subject_keys[0] if variant == "easyedit" else key))
         shares = key.new_tensor([token in subjects for token in live])
         value_norm = value_norms[0]
     if variant == "memit":
