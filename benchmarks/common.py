@@ -50,34 +50,28 @@ def hardware():
     return f"{cpu}, {torch.get_num_threads()} threads, torch {torch.__version__}"
 
 
-def over_probes(facts, group, share):
-    """`share(fact, probe)`, averaged as KnowEdit does: within a kind, over kinds, over facts."""
-    by_fact = []
-    for fact in facts:
-        kinds = {}
-        for probe in fact.probes:
-            if probe.group == group:
-                kinds.setdefault(probe.kind, []).append(share(fact, probe))
-        if kinds:
-            by_fact.append(mean(map(mean, kinds.values())))
+def first_choices(decoder, facts, edits):
+    """For each probe of each fact, the likeliest token at each of its answer's."""
+    probes = [
+        Probe(probe.prompt, f" {probe.answers[0][0]}", edit)
+        for fact, edit in zip(facts, edits, strict=True)
+        for probe in fact.probes
+    ]
+    scores = iter(score(decoder, probes, decode=False))
+    return [[next(scores).forced_tokens for _ in fact.probes] for fact in facts]
+
+
+def portability_and_locality(decoder, facts, choices):
+    """EasyEdit's two figures, for each fact that has such probes, from an edit's `choices`."""
+    by_fact = {"portability": [], "locality": []}
+    before = first_choices(decoder, facts, [NO_EDIT] * len(facts))
+    for fact, *both in zip(facts, choices, before, strict=True):
+        kinds = {group: {} for group in by_fact}
+        for probe, now, was in zip(fact.probes, *both, strict=True):
+            right = decoder.text(probe.prompt, probe.answers[0][0]).answer
+            wanted = was if probe.group == "locality" else right
+            share = mean(a == b for a, b in zip(now, wanted, strict=True))
+            kinds[probe.group].setdefault(probe.kind, []).append(share)
+        for group, own in kinds.items():
+            by_fact[group] += [mean(map(mean, own.values()))] if own else []
     return by_fact
-
-
-def portability_and_locality(decoder, edits):
-    """EasyEdit's two figures for each fact that has such probes. `edits` is by fact."""
-
-    def asked(probe, edit):
-        return Probe(probe.prompt, f" {probe.answers[0][0]}", edit, decoding="forced")
-
-    probes = [asked(probe, edit) for fact, edit in edits.items() for probe in fact.probes]
-    probes += [asked(p, NO_EDIT) for fact in edits for p in fact.probes if p.group == "locality"]
-    scores = dict(zip(probes, score(decoder, probes, decode=False), strict=True))
-
-    def ported(fact, probe):
-        return scores[asked(probe, edits[fact])].token_accuracy
-
-    def unchanged(fact, probe):
-        now, was = (scores[asked(probe, edit)].forced_tokens for edit in (edits[fact], NO_EDIT))
-        return mean(a == b for a, b in zip(now, was, strict=True))
-
-    return over_probes(edits, "portability", ported), over_probes(edits, "locality", unchanged)

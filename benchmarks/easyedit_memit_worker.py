@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 import torch
-from easyedit_worker import import_easyedit, loglikelihood
+from easyedit_worker import first_choices, import_easyedit, loglikelihood
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -29,7 +29,8 @@ def main(job):
         [loglikelihood(model, tokenizer, f[key], f["target_new"]) for key in ("prompt", "rephrase")]
         for f in job["facts"]
     ]
-    return {"seconds": seconds, "scores": scores}
+    choices = [first_choices(model, tokenizer, fact) for fact in job["facts"]]
+    return {"seconds": seconds, "scores": scores, "choices": choices}
 
 
 if __name__ == "__main__":

@@ -36,12 +36,35 @@ def import_easyedit(clone):
 
 
 @torch.no_grad()
-def loglikelihood(model, tokenizer, context, answer):
+def forced(model, tokenizer, context, answer):
+    """The log-probabilities at the answer's tokens, and those tokens."""
     tokens = torch.tensor(tokenizer.encode(f"{context} {answer}"), device=model.device)
-    start = len(tokenizer.encode(context))
-    log_probs = model(tokens[None, :-1]).logits[0, start - 1 :].float().log_softmax(-1)
-    greedy = bool((log_probs.argmax(-1) == tokens[start:]).all())
-    return [log_probs.gather(1, tokens[start:, None]).sum().item(), greedy]
+    own = tokens[len(tokenizer.encode(context)) :]
+    return model(tokens[None, :-1], logits_to_keep=len(own)).logits[0].float().log_softmax(-1), own
+
+
+def loglikelihood(model, tokenizer, context, answer):
+    log_probs, tokens = forced(model, tokenizer, context, answer)
+    greedy = bool((log_probs.argmax(-1) == tokens).all())
+    return [log_probs.gather(1, tokens[:, None]).sum().item(), greedy]
+
+
+def first_choices(model, tokenizer, fact):
+    """For each of the fact's probes, the likeliest token at each of its answer's."""
+    probes = fact["probes"]
+    return [forced(model, tokenizer, *own[2:])[0].argmax(-1).tolist() for own in probes]
+
+
+def probe_inputs(facts, group):
+    """As `BaseEditor.edit` takes them."""
+    kinds = sorted({p[1] for fact in facts for p in fact["probes"] if p[0] == group})
+    return {
+        kind: {
+            key: [[p[place] for p in fact["probes"] if p[1] == kind] or None for fact in facts]
+            for key, place in (("prompt", 2), ("ground_truth", 3))
+        }
+        for kind in kinds
+    }
 
 
 def main(job):
@@ -59,7 +82,7 @@ def main(job):
     editor = easyeditor.BaseEditor.from_hparams(hparams)
     editor.model_name = hparams.model_name = job["model"]
 
-    facts, scores = job["facts"], []
+    facts, scores, choices = job["facts"], [], []
     seconds = {"untimed": 0.0, "editing": 0.0}
     apply_algorithm = editor.apply_algo
 
@@ -74,6 +97,8 @@ def main(job):
         # EasyEdit reports no loglikelihoods. Ours are taken outside its time.
         prompts = [prefix + fact["prompt"], prefix + fact["rephrase"]]
         scores.append([loglikelihood(model, tokenizer, p, fact["target_new"]) for p in prompts])
+        if method != "IKE":
+            choices.append(first_choices(model, tokenizer, fact))
         seconds["editing"] += edited - start
         seconds["untimed"] += time.perf_counter() - edited
         return result
@@ -88,6 +113,8 @@ def main(job):
         easyeditor.encode_ike_facts(encoder, job["train_facts"], hparams)
         seconds["editing"] += time.perf_counter() - start
         extra["train_ds"] = job["train_facts"]
+    if job.get("time_probes"):
+        extra |= {f"{g}_inputs": probe_inputs(facts, g) for g in ("portability", "locality")}
     editor.edit(
         prompts=[fact["prompt"] for fact in facts],
         target_new=[fact["target_new"] for fact in facts],
@@ -98,7 +125,8 @@ def main(job):
         **extra,
     )
     total = time.perf_counter() - start - seconds["untimed"]
-    return {"seconds": total, "editing_seconds": seconds["editing"], "scores": scores}
+    times = {"seconds": total, "editing_seconds": seconds["editing"]}
+    return times | {"scores": scores, "choices": choices}
 
 
 if __name__ == "__main__":

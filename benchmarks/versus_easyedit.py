@@ -3,7 +3,8 @@
     python benchmarks/versus_easyedit.py rome ~/EasyEdit --python ~/EasyEdit/.venv/bin/python
 
 Both sides score the prompt and the paraphrase before and after each edit. Loading the edited model
-is not timed; all else is, and nothing is cached.
+is not timed; all else is, and nothing is cached. Portability and locality are measured outside that
+time, with EasyEdit's definitions. For IKE, `--probes` has both tools score them inside it.
 """
 
 import argparse
@@ -14,17 +15,25 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from statistics import mean
+from statistics import mean, stdev
 
 import yaml
-from common import GPT2, both_tasks, hardware, load_decoder, stopwatch
+from common import (
+    GPT2,
+    both_tasks,
+    first_choices,
+    hardware,
+    load_decoder,
+    portability_and_locality,
+    stopwatch,
+)
 from safetensors.torch import save_file
 
 from lm_eval_kecal.architectures import LAYOUTS
 from lm_eval_kecal.editors import make_editor
 from lm_eval_kecal.editors.covariance import key_covariances
 from lm_eval_kecal.editors.rome.prompts import generate_templates
-from lm_eval_kecal.experiment import Experiment
+from lm_eval_kecal.experiment import Experiment, Question
 from lm_eval_kecal.facts import load_facts
 from lm_eval_kecal.joint import joint_edit
 from lm_eval_kecal.scoring import Probe, score
@@ -37,6 +46,7 @@ def as_record(fact):
         "target_new": fact.target_new,
         "ground_truth": fact.ground_truth,
         "rephrase": next(iter(fact.paraphrases), None),
+        "probes": [[p.group, p.kind, p.prompt, p.answers[0][0]] for p in fact.probes],
     }
 
 
@@ -49,12 +59,37 @@ def run_easyedit(args, folder, script="easyedit_worker.py", **job):
     return json.loads((folder / "out.json").read_text())
 
 
-def run_ours(decoder, editor, fact_set, facts):
+class Keeping(Experiment):
+    """Keeps the edits, for what is measured outside the time."""
+
+    def fitted(self, *args):
+        edits, collapsed = super().fitted(*args)
+        self.kept = getattr(self, "kept", {}) | edits
+        return edits, collapsed
+
+
+def probe_questions(fact_set, facts):
+    """What the portability and locality tasks ask."""
+    return [
+        Question(
+            fact_set, fact, p.prompt, f" {p.answers[0][0]}", edited, decoding=sum(p.answers, ())
+        )
+        for fact in facts
+        for p in fact.probes
+        for edited in (True, False)[: 1 + (p.group == "locality")]
+    ]
+
+
+def run_ours(decoder, editor, fact_set, facts, more=()):
+    experiment, questions = Keeping(editor), both_tasks(fact_set, facts)
     with stopwatch() as watch, decoder:
-        answers = Experiment(editor).answer(decoder, both_tasks(fact_set, facts))
+        answers = experiment.answer(decoder, [*questions, *more])[: len(questions)]
+    with decoder:
+        edits = [experiment.kept[fact] for fact in facts]
+        choices = first_choices(decoder, facts, edits) if editor.changes_weights else None
     pairs = zip(answers[0::4], answers[1::4], strict=True)
     scores = [[[a.score.loglikelihood, a.score.is_greedy] for a in pair] for pair in pairs]
-    return {"seconds": watch.seconds, "scores": scores}
+    return {"seconds": watch.seconds, "scores": scores, "choices": choices}
 
 
 def rome_hparams(args, decoder):
@@ -93,7 +128,8 @@ def compare_rome(args, folder, decoder, fact_set, facts):
 def compare_ike(args, folder, decoder, fact_set, facts):
     """EasyEdit retrieves 16 demonstrations, as its files say, and is then given ours to score."""
     ike = make_editor("ike", decoder.architecture, {"demonstrations": 16})
-    ours = run_ours(decoder, ike, fact_set, facts)
+    more = probe_questions(fact_set, facts) if args.probes else ()
+    ours = run_ours(decoder, ike, fact_set, facts, more)
     training = Experiment(ike).training(fact_set)
     records = [
         as_record(fact) | {"demonstrations": edit.demonstrations}
@@ -106,9 +142,27 @@ def compare_ike(args, folder, decoder, fact_set, facts):
         hparams=hparams | {"sentence_model_name": ike.settings.retriever},
         facts=records,
         train_facts=list(map(as_record, training)),
+        time_probes=args.probes,
     )
     scoring = theirs | {"seconds": theirs["seconds"] - theirs["editing_seconds"]}
     return {"EasyEdit": theirs, "EasyEdit, its retrieval free": scoring, "ours": ours}
+
+
+def compare_defaults(args, folder, decoder, fact_set, facts):
+    """EasyEdit has its file for GPT-2 XL. For `ft` that is set to FT-M, its more accurate kind."""
+    name = args.editor.upper()
+    hparams = yaml.safe_load((args.clone / f"hparams/{name}/gpt2-xl.yaml").read_text())
+    if name == "FT":
+        hparams |= {"objective_optimization": "target_new", "norm_constraint": False}
+        hparams |= {"batch_size": 1, "lr": float(hparams["lr"])}
+    hparams |= {"device": "cpu"} | (
+        yaml.safe_load(args.hparams.read_text()) if args.hparams else {}
+    )
+    default = make_editor(args.editor, decoder.architecture)
+    return {
+        "EasyEdit": run_easyedit(args, folder, hparams=hparams, facts=list(map(as_record, facts))),
+        "ours, default": run_ours(decoder, default, fact_set, facts),
+    }
 
 
 def compare_memit(args, folder, decoder, fact_set, facts):
@@ -142,14 +196,31 @@ def compare_memit(args, folder, decoder, fact_set, facts):
         asked = ((f.prompt, f.paraphrases[0], f" {f.target_new}") for f in facts)
         probes = [Probe(query, answer, edit) for *queries, answer in asked for query in queries]
         scores = [[s.loglikelihood, s.is_greedy] for s in score(decoder, probes, decode=False)]
-    ours = {"seconds": watch.seconds, "scores": list(zip(scores[::2], scores[1::2], strict=True))}
+        choices = first_choices(decoder, facts, [edit] * len(facts))
+    pairs = list(zip(scores[::2], scores[1::2], strict=True))
+    ours = {"seconds": watch.seconds, "scores": pairs, "choices": choices}
     return {"EasyEdit": theirs, "ours, default": ours}
 
 
-def report(runs):
+def beside(ours, theirs):
+    """With the paired standard error of the difference."""
+    error = stdev(a - b for a, b in zip(ours, theirs, strict=True)) / len(ours) ** 0.5
+    return f"{mean(ours):.3f}" + f" ({mean(ours) - mean(theirs):+.3f} ± {error:.3f})" * (error > 0)
+
+
+def report(runs, decoder, facts):
     peer = runs["EasyEdit"]
-    print("| | s a fact | speed | acc, original | acc, paraphrase | both within 0.05 |")
-    print("|---|---|---|---|---|---|")
+    with decoder:
+        before = score(decoder, [Probe(f.prompt, f" {f.target_new}") for f in facts], decode=False)
+        shares = {
+            name: portability_and_locality(decoder, facts, run["choices"])
+            for name, run in runs.items()
+            if run["choices"]
+        }
+    print(
+        "| | s a fact | speed | acc, original | acc, paraphrase | both within 0.05 "
+        "| log-probability gained a token | portability | locality |\n" + "|---" * 9 + "|"
+    )
     for name, run in runs.items():
         scores = run["scores"]
         accuracy = [mean(fact[task][1] for fact in scores) for task in (0, 1)]
@@ -157,10 +228,13 @@ def report(runs):
             all(abs(a[0] - b[0]) <= 0.05 for a, b in zip(ours, theirs, strict=True))
             for ours, theirs in zip(scores, peer["scores"], strict=True)
         )
+        pairs = zip(scores, before, strict=True)
+        gain = mean((now[0][0] - was.loglikelihood) / len(was.hits) for now, was in pairs)
+        probed = [beside(own, shares["EasyEdit"][g]) for g, own in shares.get(name, {}).items()]
         print(
             f"| {name} | {run['seconds'] / len(scores):.2f} "
             f"| {peer['seconds'] / run['seconds']:.1f}x | {accuracy[0]:.2f} | {accuracy[1]:.2f} "
-            f"| {close} of {len(scores)} |"
+            f"| {close} of {len(scores)} | {gain:.2f} | {' | '.join(probed or ['', ''])} |"
         )
 
 
@@ -182,16 +256,18 @@ def argument_parser(description, editors=()):
 
 
 def main():
-    parser = argument_parser(__doc__, ["rome", "ike", "memit"])
+    parser = argument_parser(__doc__, ["rome", "ike", "memit", "ft", "kn"])
+    parser.add_argument("--probes", action="store_true", help="for ike: time all probes too")
     parser.add_argument("--hparams", type=Path, help="an EasyEdit hparams file")
     args = parser.parse_args()
     fact_set = load_facts("counterfact")
     facts = random.Random(0).sample(fact_set.facts, args.facts)
-    compare = {"rome": compare_rome, "ike": compare_ike, "memit": compare_memit}[args.editor]
+    own = {"rome": compare_rome, "ike": compare_ike, "memit": compare_memit}
+    compare, decoder = own.get(args.editor, compare_defaults), load_decoder(args.model)
     with tempfile.TemporaryDirectory() as folder:
-        runs = compare(args, Path(folder), load_decoder(args.model), fact_set, facts)
+        runs = compare(args, Path(folder), decoder, fact_set, facts)
     print(f"{args.editor} on {args.model}, {len(facts)} facts; {hardware()}")
-    report(runs)
+    report(runs, decoder, facts)
 
 
 if __name__ == "__main__":
