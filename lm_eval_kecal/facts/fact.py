@@ -118,9 +118,12 @@ class FactSet:
     name: str
     sha256: str
     facts: tuple[Fact, ...] = field(repr=False, compare=False)
+    # Records of MEND's layout that have no new answer.
+    left_out: int = field(default=0, repr=False, compare=False)
 
     def describe(self) -> dict[str, object]:
-        return {"name": self.name, "sha256": self.sha256, "count": len(self.facts)}
+        left_out = {"left_out": self.left_out} if self.left_out else {}
+        return {"name": self.name, "sha256": self.sha256, "count": len(self.facts), **left_out}
 
 
 def held_apart(training: FactSet, under_test: FactSet) -> list[Fact]:

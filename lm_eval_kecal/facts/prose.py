@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lm_eval_kecal.errors import InputError
-from lm_eval_kecal.facts.reading import CONTROL_CHARACTER
+from lm_eval_kecal.facts.records import CONTROL_CHARACTER
 from lm_eval_kecal.facts.sources import demo_prose, hub_file
 from lm_eval_kecal.files import read_bytes
 

@@ -32,25 +32,26 @@ NAMES = ("demo", DEMO_TRIPLES, *KNOWEDIT_FILES)
 
 def load_facts(source: str) -> FactSet:
     """The facts under test of a named data set, or those of a file or of ParaRel's folder."""
-    return _load(source, "test")
+    return _load(source, "test", _data_sets())
 
 
 def load_train_facts(source: str | None, under_test: FactSet) -> FactSet:
     """`source`'s training facts; unset, the split that goes with the facts under test."""
+    plugins = _data_sets()
     if source is None:
         source = "demo" if under_test.name == DEMO_TRIPLES else under_test.name
-        source = source if _has_training_split(source) else DEFAULT
-    elif source in (*NAMES, *_data_sets().names) and not _has_training_split(source):
+        source = source if _has_training_split(source, plugins) else DEFAULT
+    elif source in (*NAMES, *plugins.names) and not _has_training_split(source, plugins):
         raise InputError(f"{source} has no training split. Give train_facts=counterfact or a file.")
-    return _load(source, "train")
+    return _load(source, "train", plugins)
 
 
 def demo_prose() -> str:
     return (DEMO_FOLDER / "prose.txt").read_text(encoding="utf-8")
 
 
-def _has_training_split(name: str) -> bool:
-    if offer := _data_sets().get("data set", name, NAMES):
+def _has_training_split(name: str, plugins: Offers) -> bool:
+    if offer := plugins.get("data set", name, NAMES):
         return "train" in offer.value
     return name == "demo" or "train" in KNOWEDIT_FILES.get(name, {})
 
@@ -70,8 +71,7 @@ def _by_suffix(readers: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     return ((f".{suffix.lower().lstrip('.')}", read) for suffix, read in readers.items())
 
 
-def _load(source: str, split: str) -> FactSet:
-    plugins = _data_sets()
+def _load(source: str, split: str, plugins: Offers) -> FactSet:
     if offer := plugins.get("data set", source, NAMES):
         file = offer.value[split]
         return _read(Path(file() if callable(file) else file), source)
@@ -85,7 +85,7 @@ def _load(source: str, split: str) -> FactSet:
     if not path.exists():
         names = ", ".join([*NAMES, *plugins.names])
         raise plugins.explaining(
-            InputError(f"No facts named {source!r}. Give a JSON file, ParaRel's folder or {names}.")
+            InputError(f"No facts named {source!r}. Give a file, ParaRel's folder or {names}.")
         )
     return _read(path, source)
 
@@ -93,6 +93,7 @@ def _load(source: str, split: str) -> FactSet:
 def _read(path: Path, name: str) -> FactSet:
     if path.is_dir():
         return read_pararel(path, name)
+    # A plugin's reader goes before ours, but for JSON, which the named data sets are in.
     reader = Offers.of("kecal_readers", _by_suffix).get("reader", path.suffix.lower(), [".json"])
     if reader is None:
         return read_facts(path, name)

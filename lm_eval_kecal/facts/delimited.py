@@ -1,0 +1,77 @@
+"""The records of a CSV or TSV file."""
+
+import csv
+import io
+from collections.abc import Iterator
+from contextlib import suppress
+
+from lm_eval_kecal.errors import InputError
+from lm_eval_kecal.facts import tables
+from lm_eval_kecal.facts.records import Record
+from lm_eval_kecal.facts.tables import Header, Row
+
+SEPARATORS = ",;\t|"
+QUOTING = 'Put "quotes" around a value that holds a separator or a quote, and double its own quotes'
+
+
+def delimited_records(content: bytes, where: str, notes: list[str]) -> Iterator[Record]:
+    try:
+        text = content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f'Line {line} of {where} is not UTF-8. Save the file as "CSV UTF-8", or as xlsx.'
+        ) from None
+    tables.check_size(where, max(map(text.count, "\r\n")), 0, max(map(text.count, SEPARATORS)))
+    headers = {separator: _header(text, separator, where) for separator in SEPARATORS}
+    header = tables.checked(tables.closest(headers.values()), where)
+    separator = next(separator for separator in headers if headers[separator] is header)
+    rows = list(_rows(text, separator, where, strict_from=header.number))
+    _check_widths([row for row in rows if row.number > header.number], header, separator, where)
+    return tables.table_records(rows, header, where, notes)
+
+
+def _header(text: str, separator: str, where: str) -> Header | None:
+    with suppress(InputError):
+        return tables.likeliest_header(_rows(text, separator, where))
+    return None
+
+
+def _rows(text: str, separator: str, where: str, strict_from: int | None = None) -> Iterator[Row]:
+    """A title may hold any quotes, but in the table a stray one would change a value."""
+    lines, number = io.StringIO(text, newline=None), 0
+    lenient, strict = (
+        csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+        for strict in (False, True)
+    )
+    while True:
+        number += 1
+        try:
+            cells = next(strict if strict_from and number >= strict_from else lenient, None)
+        except csv.Error as error:
+            raise InputError(f"{where}, row {number}: {error}. {QUOTING}.") from None
+        if cells is None:
+            return
+        tables.check_size(where, 0, len(cells), 0)
+        if any(cells := [cell.strip() for cell in cells]):
+            yield Row(number, cells)
+
+
+def _check_widths(rows: list[Row], header: Header, separator: str, where: str) -> None:
+    """A separator too many or too few moves values into the next column."""
+    layout = header.layout
+    width, needed = len(layout.names), max(map(max, layout.places.values())) + 1
+    # Some exports end every row but the header with a separator.
+    padded = len(rows) > 1 and len({len(row.cells) for row in rows}) == 1
+    for number, cells in rows:
+        if len(cells) < needed or (len(cells) > width and (any(cells[width:]) or not padded)):
+            fix = QUOTING if len(cells) > width else "Keep the separators of empty values too"
+            raise InputError(
+                f"{where}, row {number}: It has {len(cells)} values, {cells!r:.200}, and the "
+                f"header has {width}. {fix}."
+            )
+        lines = separator.join(map(str, cells)).split("\n")
+        if len(lines) > 1 and all(line.count(separator) >= needed - 1 for line in lines):
+            raise InputError(
+                f"{where}, row {number}: An open quote joins it to the next row. {QUOTING}."
+            )
