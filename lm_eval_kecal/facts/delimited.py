@@ -4,6 +4,7 @@ import csv
 import io
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import count
 
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.facts import tables
@@ -26,8 +27,8 @@ def delimited_records(content: bytes, where: str, notes: list[str]) -> Iterator[
     headers = {separator: _header(text, separator, where) for separator in SEPARATORS}
     header = tables.checked(tables.closest(headers.values()), where)
     separator = next(separator for separator in headers if headers[separator] is header)
-    rows = list(_rows(text, separator, where, strict_from=header.number))
-    _check_widths([row for row in rows if row.number > header.number], header, separator, where)
+    rows = list(_rows(text, separator, where, header))
+    _check_widths([row for row in rows if row.number > header.number], header, where)
     return tables.table_records(rows, header, where, notes)
 
 
@@ -37,30 +38,43 @@ def _header(text: str, separator: str, where: str) -> Header | None:
     return None
 
 
-def _rows(text: str, separator: str, where: str, strict_from: int | None = None) -> Iterator[Row]:
-    """A title may hold any quotes, but in the table a stray one would change a value."""
-    lines, number = io.StringIO(text, newline=None), 0
+def _rows(text: str, separator: str, where: str, header: Header | None = None) -> Iterator[Row]:
+    """A title may hold any quotes, but from the header on a stray one would change a value."""
+    lines = io.StringIO(text, newline=None)
     lenient, strict = (
         csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
         for strict in (False, True)
     )
-    while True:
-        number += 1
+    for number in count(1):
         try:
-            cells = next(strict if strict_from and number >= strict_from else lenient, None)
+            cells = next(strict if header and number >= header.number else lenient, None)
         except csv.Error as error:
             raise InputError(f"{where}, row {number}: {error}. {QUOTING}.") from None
         if cells is None:
             return
         tables.check_size(where, 0, len(cells), 0)
+        if header and _swallows_rows(cells, separator, header):
+            raise InputError(
+                f"{where}, row {number}: An open quote joins it to the next row. {QUOTING}."
+            )
         if any(cells := [cell.strip() for cell in cells]):
             yield Row(number, cells)
 
 
-def _check_widths(rows: list[Row], header: Header, separator: str, where: str) -> None:
+def _swallows_rows(cells: list[str], separator: str, header: Header) -> bool:
+    """Whether each of its lines is a row by itself, as between two ditto marks."""
+    lines = separator.join(cells).split("\n")
+    return len(lines) > 1 and all(line.count(separator) + 1 >= _needed(header) for line in lines)
+
+
+def _needed(header: Header) -> int:
+    """Values in a row, up to the last that is read."""
+    return max(map(max, header.layout.places.values())) + 1
+
+
+def _check_widths(rows: list[Row], header: Header, where: str) -> None:
     """A separator too many or too few moves values into the next column."""
-    layout = header.layout
-    width, needed = len(layout.names), max(map(max, layout.places.values())) + 1
+    width, needed = len(header.layout.names), _needed(header)
     # Some exports end every row but the header with a separator.
     padded = len(rows) > 1 and len({len(row.cells) for row in rows}) == 1
     for number, cells in rows:
@@ -69,9 +83,4 @@ def _check_widths(rows: list[Row], header: Header, separator: str, where: str) -
             raise InputError(
                 f"{where}, row {number}: It has {len(cells)} values, {cells!r:.200}, and the "
                 f"header has {width}. {fix}."
-            )
-        lines = separator.join(map(str, cells)).split("\n")
-        if len(lines) > 1 and all(line.count(separator) >= needed - 1 for line in lines):
-            raise InputError(
-                f"{where}, row {number}: An open quote joins it to the next row. {QUOTING}."
             )

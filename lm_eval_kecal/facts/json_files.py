@@ -61,6 +61,7 @@ def parse_json(content: bytes | str, where: str, layout: str) -> Any:
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for key, value in pairs:
-        if fields.setdefault(key.strip().lower(), value) != value:
+        # NaN is unequal to itself.
+        if (first := fields.setdefault(key.strip().lower(), value)) is not value and first != value:
             raise ValueError(f"the object {fields!r:.160} has two values for {key!r}")
     return fields

@@ -7,6 +7,10 @@ from difflib import get_close_matches
 from functools import lru_cache
 
 REQUIRED_FIELDS = ("subject", "prompt", "target_new")
+PROBE_NAMES = (
+    *("portability", "portability_prompt", "portability_ground_truth"),
+    *("locality", "locality_prompt", "locality_ground_truth", "neighborhood_prompts"),
+)
 # By field. Of two names for a single value, the first counts.
 NAMES = {
     "subject": ("subject",),
@@ -18,13 +22,7 @@ NAMES = {
         *("paraphrase", "paraphrase_prompts", "rephrase_prompts"),
     ),
     "train_paraphrases": ("train_paraphrases", "train_paraphrase"),
-    "portability": ("portability",),
-    "locality": ("locality",),
-    "portability_prompt": ("portability_prompt",),
-    "portability_ground_truth": ("portability_ground_truth",),
-    "locality_prompt": ("locality_prompt",),
-    "locality_ground_truth": ("locality_ground_truth",),
-    "neighborhood_prompts": ("neighborhood_prompts",),
+    **{name: (name,) for name in PROBE_NAMES},
 }
 # These are common words, so they count only where `src` stands in the place of `prompt`.
 MEND_NAMES = {

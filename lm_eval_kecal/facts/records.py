@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.facts.fact import PROBE_GROUPS, Fact, FactProbe, Statement
-from lm_eval_kecal.facts.layouts import LIST_FIELDS, REQUIRED_FIELDS, Layout
+from lm_eval_kecal.facts.layouts import LIST_FIELDS, PROBE_NAMES, REQUIRED_FIELDS, Layout
 
 MAX_NESTING = 32
 # The kinds of probe whose answers are the fact's own, new or old.
@@ -18,6 +18,8 @@ DEFAULT_KINDS = {"portability": "one_hop", "locality": "neighborhood"}
 CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1f\ud800-\udfff]")
 
 Fields = dict[str, Any]
+# Each right answer, by all of its names.
+Answers = tuple[tuple[str, ...], ...]
 
 
 class Unreadable(NamedTuple):
@@ -51,41 +53,53 @@ def fact_of(record: Record) -> Fact | None:
         names = record.layout.names
         return tuple(filled(text) for at, value in own for text in _texts(value, names[at]))
 
-    aliased = _probes(fields, "portability", "subject_aliasing")
-    unrelated = _probes(fields, "locality", "relation_specificity")
     old_answers = _answers(_unwrapped(fields.get("ground_truth")))
-    unread = []
-
-    def attempted(group: str, read: Callable[[], list[FactProbe]]) -> list[FactProbe]:
-        try:
-            return read()
-        except InputError as error:
-            unread.append((group, str(error)))
-            return []
-
-    probes: list[FactProbe] = []
-    for group in PROBE_GROUPS:
-        for kind in fields.get(group) or {}:
-            probes += attempted(group, partial(_probes, fields, group, kind))
-        probes += (paired := attempted(group, partial(_paired, fields, group)))
-        unrelated += [probe for probe in paired if group == "locality"]
-    neighbours = attempted("locality", partial(_neighbours, fields, old_answers))
-    restated = (names for p in probes if p.kind in RESTATING_KINDS for names in p.answers)
+    own = _Probing.of(fields, old_answers)
+    restated = (names for p in own.probes if p.kind in RESTATING_KINDS for names in p.answers)
     return Fact(
         subject=subject,
         prompt=filled(prompt),
         target_new=target_new,
         ground_truth=old_answers[0][0] if old_answers else None,
         paraphrases=prompts("paraphrases"),
-        alias_prompts=tuple(filled(p.prompt) for p in aliased),
-        unrelated=tuple(
-            Statement(filled(p.prompt), p.answers[0][0]) for p in unrelated + neighbours
-        ),
+        alias_prompts=tuple(filled(p.prompt) for p in own.aliased),
+        unrelated=tuple(Statement(filled(p.prompt), p.answers[0][0]) for p in own.unrelated),
         train_paraphrases=prompts("train_paraphrases"),
-        probes=tuple(p._replace(prompt=filled(p.prompt)) for p in probes + neighbours),
-        unread=tuple(unread),
+        probes=tuple(p._replace(prompt=filled(p.prompt)) for p in own.probes),
+        unread=tuple(own.unread),
         synonyms=tuple(dict.fromkeys((*old_answers, *restated))),
     )
+
+
+class _Probing(NamedTuple):
+    probes: list[FactProbe]
+    # Those of them that an editor may learn from.
+    aliased: list[FactProbe]
+    unrelated: list[FactProbe]
+    unread: list[tuple[str, str]]
+
+    @classmethod
+    def of(cls, fields: Fields, old_answers: Answers) -> "_Probing":
+        own = cls([], [], [], [])
+        if fields.keys().isdisjoint(PROBE_NAMES):
+            return own
+        own.aliased.extend(_probes(fields, "portability", "subject_aliasing"))
+        own.unrelated.extend(_probes(fields, "locality", "relation_specificity"))
+        for group in PROBE_GROUPS:
+            for kind in fields.get(group) or {}:
+                own.add(group, partial(_probes, fields, group, kind))
+        own.add("portability", partial(_paired, fields, "portability"))
+        own.unrelated.extend(own.add("locality", partial(_paired, fields, "locality")))
+        own.unrelated.extend(own.add("locality", partial(_neighbours, fields, old_answers)))
+        return own
+
+    def add(self, group: str, read: Callable[[], list[FactProbe]]) -> list[FactProbe]:
+        try:
+            self.probes.extend(found := read())
+        except InputError as error:
+            self.unread.append((group, str(error)))
+            return []
+        return found
 
 
 def _fields(record: Record) -> Fields:
@@ -137,7 +151,7 @@ def _texts(value: Any, field: str, depth: int = 1) -> list[str]:
     return [text for item in value for text in _texts(item, field, depth + 1)]
 
 
-def _answers(value: Any, field: str = "ground_truth") -> tuple[tuple[str, ...], ...]:
+def _answers(value: Any, field: str = "ground_truth") -> Answers:
     """A flat list holds the names of one answer."""
     nested = isinstance(value, list) and any(isinstance(item, list) for item in value)
     answers = (tuple(_texts(item, field)) for item in (value if nested else [value]))
@@ -176,7 +190,7 @@ def _paired(fields: Fields, group: str) -> list[FactProbe]:
     return [FactProbe(group, DEFAULT_KINDS[group], *pair) for pair in pairs]
 
 
-def _neighbours(fields: Fields, old_answers: tuple[tuple[str, ...], ...]) -> list[FactProbe]:
+def _neighbours(fields: Fields, old_answers: Answers) -> list[FactProbe]:
     """ROME's: other subjects, for which the old answer stays right."""
     prompts = _texts(fields.get("neighborhood_prompts"), "neighborhood_prompts")
     if prompts and not old_answers:

@@ -25,7 +25,7 @@ Cell = str | Unreadable
 
 
 class Row(NamedTuple):
-    """It has a value. Its number is the one that a spreadsheet shows."""
+    """A row that is not empty, and the number that a spreadsheet gives it."""
 
     number: int
     cells: Sequence[Cell]

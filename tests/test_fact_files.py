@@ -1,0 +1,378 @@
+"""Facts in each format and layout, and `kecal facts`."""
+
+import csv
+import io
+import json
+import os
+import subprocess
+import sys
+import zipfile
+from datetime import date
+
+import openpyxl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lm_eval_kecal.errors import InputError
+from lm_eval_kecal.facts import Fact, Statement, load_facts, load_train_facts, tables, workbooks
+from lm_eval_kecal.facts.contradictions import contradictions
+from lm_eval_kecal.plugins import Offers
+
+HEADER = ["subject", "prompt", "target_new", "ground_truth", "rephrase"]
+ROWS = [
+    ["Zoë", "{} lives in", "Washington, D.C.", "NA", 'The "home" of {} is'],
+    ["Bond", "The number of Bond is", "007", "None", ""],
+    ["Orwell", "Orwell wrote", "1984", "", "A book; by Orwell:"],
+]
+FACTS = (
+    Fact("Zoë", "Zoë lives in", "Washington, D.C.", "NA", ('The "home" of Zoë is',)),
+    Fact("Bond", "The number of Bond is", "007", "None"),
+    Fact("Orwell", "Orwell wrote", "1984", None, ("A book; by Orwell:",)),
+)
+RECORDS = [dict(zip(HEADER, row, strict=True)) for row in ROWS]
+TOP = "subject,prompt,target_new,ground_truth\n"
+PERU = ["Peru", "Peru has", "Oslo", "Lima"]
+
+
+def delimited(rows, **dialect):
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows(rows)
+    return text.getvalue()
+
+
+def workbook(rows, change=None):
+    book, content = openpyxl.Workbook(), io.BytesIO()
+    for row in rows:
+        book.active.append(row)
+    if change:
+        change(book.active)
+    book.save(content)
+    return content.getvalue()
+
+
+def repacked(content, old, new):
+    """For what openpyxl does not write."""
+    source, changed = zipfile.ZipFile(io.BytesIO(content)), io.BytesIO()
+    assert old in source.read("xl/worksheets/sheet1.xml")
+    with zipfile.ZipFile(changed, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name in source.namelist():
+            archive.writestr(name, source.read(name).replace(old, new))
+    return changed.getvalue()
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    def save(suffix, content):
+        path = tmp_path_factory.mktemp("facts") / f"facts{suffix}"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return str(path)
+
+    return save
+
+
+@pytest.fixture(scope="module")
+def read(saved):
+    return lambda suffix, content: load_facts(saved(suffix, content)).facts
+
+
+UNTIDY = [
+    ['"Our" facts', "", ""],
+    [],
+    ["", "Rephrase", "GROUND_TRUTH ", "Target New", "prompt", "subject", ""],
+    ["", *ROWS[0][::-1], ""],
+    ["", " ", ""],
+    *(["", *row[::-1], ""] for row in ROWS[1:]),
+]
+FILES = {
+    "lines.jsonl": "\ufeff" + "\r\n\r\n".join(map(json.dumps, RECORDS)),
+    "lines.json": "\n".join(map(json.dumps, RECORDS)),
+    "list.jsonl": json.dumps(RECORDS, indent=1),
+    "clean.CSV": delimited([HEADER, *ROWS]),
+    "excel.csv": "\ufeffsep=;\r\n" + delimited([HEADER, *ROWS], delimiter=";"),
+    "mac.csv": delimited([HEADER, *ROWS], lineterminator="\r", quoting=csv.QUOTE_ALL),
+    "joined.csv": delimited([HEADER, ROWS[0], HEADER, *ROWS[1:]], delimiter="|"),
+    "padded.csv": delimited([HEADER, *([*row, ""] for row in ROWS)]),
+    "title.csv": '"Our" facts, "2nd" try\n' + delimited([HEADER, *ROWS]),
+    "decomposed.csv": delimited([HEADER, *ROWS]).replace("ë", "e\u0308"),
+    "untidy.tsv": delimited(UNTIDY, delimiter="\t"),
+    "untidy.xlsx": workbook(UNTIDY),
+    "wrong_size.xlsx": repacked(workbook([HEADER, *ROWS]), b'"A1:E4"', b'"A1:C2"'),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_form_gives_the_same_facts(read, name, caplog):
+    assert read(name, FILES[name]) == FACTS
+    assert not caplog.text
+
+
+@given(
+    st.lists(st.text("ab é,;|\t\"'0.", min_size=1).map(str.strip).filter(bool), min_size=1),
+    st.sampled_from(",;\t|"),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+)
+def test_any_texts_come_back_from_a_table(read, texts, separator, quoting):
+    rows = [[text, f"{text} is", text[::-1]] for text in texts]
+    content = delimited([HEADER[:3], *rows], delimiter=separator, quoting=quoting)
+    assert read(".csv", content) == tuple(Fact(*row) for row in rows)
+
+
+def test_a_table_holds_lists_and_probes(read):
+    header = [*HEADER[:4], "paraphrase 10", "paraphrase 2", "locality_prompt"]
+    header += ["locality_ground_truth", "portability"]
+    portability = json.dumps({"Reasoning": [{"prompt": "{} borders", "ground_truth": "Sweden"}]})
+    row = ["Peru", "Q: Peru?\r\nA:", "Oslo", "['Lima', 'Ciudad']", "c", '["a", "b"]']
+    (fact,) = read(".csv", delimited([header, [*row, '["x", "y"]', '["1", 2.50]', portability]]))
+    assert (fact.prompt, fact.paraphrases) == ("Q: Peru?\nA:", ("a", "b", "c"))
+    assert fact.names_of(fact.ground_truth) == ("Lima", "Ciudad")
+    assert fact.unrelated == (Statement("x", "1"), Statement("y", "2.50"))
+    assert fact.probes[0] == ("portability", "reasoning", "Peru borders", (("Sweden",),))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (TOP + "\na,a is,Washington, D.C.,\n", "row 3: It has 5 values.*quotes"),
+        (TOP + "a,a is,x,y,z\nb,b is,x,y,z\n", "row 2: It has 5 values"),
+        (TOP + "a,a is,x,y\nb,b is,Li", "row 3: It has 3 values"),
+        (TOP + 'a,a is,x,"y\nb,b is,x,y\n', "row 2: unexpected end"),
+        (TOP + 'a,a is,x,"\nb,b is,x,"\n', "row 2: An open quote"),
+        (TOP + 'a,a is,"Weird" Al,y\n', "row 2: .*double its own quotes"),
+        (TOP + "a,a is,,y\nb,c is,x,y\n", "row 2: .*empty target_new.*\n.*row 3: .*subject 'b'"),
+        (TOP + "a,a is,#N/A,y\n", "row 2: Its target_new is #N/A"),
+        (TOP + "a,a is,x,['y' 'z']\n", "row 2: Its ground_truth .* is not JSON"),
+        ("a,a is,x,y\n" + TOP + "b,b is,x,y\n", "row 1: A fact stands above the header"),
+        (TOP.replace("truth", "truht") + "a,a is,x,y\n", "row 1: .*Did you mean 'ground_truth'"),
+        ("Title\nsubject;promt;target_new\n", "row 2: .*Did you mean 'prompt'"),
+        ("subject,prompt,answer\n", "lacks target_new, and has .*'answer'"),
+        ("subject,prompt,target_new,Prompt\na,a is,x,a was\n", "row 2: .*two values for prompt"),
+        ("a,a is,x,y\n", "has no header"),
+        (TOP, "no list of facts"),
+        ((TOP + "é,é is,x,y\n").encode("cp1252"), "Line 2 of .* is not UTF-8"),
+        (TOP + "\n" * tables.MAX_ROWS, "limit of 1,048,576 rows"),
+    ],
+    ids=lambda value: "",
+)
+def test_a_broken_or_ambiguous_table_is_refused(read, content, message):
+    with pytest.raises(InputError, match=message):
+        read(".csv", content)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "content", "message"),
+    [
+        (".jsonl", json.dumps(RECORDS[0]) + '\n\n{"subject": "a', "line 3 of"),
+        (".jsonl", json.dumps(RECORDS[0]) + "\n{}", "line 2: It lacks subject"),
+        (".json", json.dumps(RECORDS).replace('"NA"', "[" * 40 + "]" * 40), "limit of 32"),
+        (".json", '[{"requested_rewrite": [{}, {}]}]', "a record of its own"),
+        (".txt", TOP, "must end in .csv or .tsv"),
+        (".xls", TOP, "Save it as xlsx"),
+        (".xlsx", TOP, "Save it again as xlsx"),
+    ],
+    ids=lambda value: "",
+)
+def test_other_broken_files_are_refused(read, suffix, content, message):
+    with pytest.raises(InputError, match=message):
+        read(suffix, content)
+
+
+def test_what_is_ignored_is_named(read, caplog):
+    def add_notes(sheet):
+        sheet.parent.create_sheet("Notes", 0)["A1"] = "By us"
+
+    rows = [[None, *HEADER[:3], "Checked"], [0, *PERU[:3], True]]
+    assert read(".xlsx", workbook(rows, add_notes)) == (Fact(*PERU[:3]),)
+    read(".json", json.dumps([RECORDS[0], {"rephrse": "a"} | RECORDS[1]]))
+    for named in "sheet 'Notes'", "column 1", "'Checked'", "'rephrse' (did you mean 'rephrase'?)":
+        assert named in caplog.text
+
+
+def with_answer(value, number_format=None):
+    def change(sheet):
+        sheet["D2"] = value
+        sheet["D2"].number_format = number_format or sheet["D2"].number_format
+
+    return workbook([HEADER[:4], PERU], change)
+
+
+@pytest.mark.parametrize(
+    ("value", "number_format", "text"),
+    [
+        (1984.0, None, "1984"),
+        (0, None, "0"),
+        (0.1 + 0.2, None, "0.3"),
+        (7, "000", "007"),
+        (-1.5, "0.00", "-1.50"),
+        (date(1984, 3, 4), "yyyy\\-mm\\-dd", "1984-03-04"),
+        ("a_x000D_\nb", None, "a\nb"),
+    ],
+)
+def test_a_cell_is_read_as_it_is_shown(read, value, number_format, text):
+    assert read(".xlsx", with_answer(value, number_format))[0].ground_truth == text
+
+
+@pytest.mark.parametrize(
+    ("value", "number_format", "message"),
+    [
+        (0.5, "0%", "the number 0.5"),
+        (1.234, "0.0", "the number 1.234"),
+        (12345678901234567, None, "the number"),
+        (date(1984, 3, 4), "d-mmm", "the date or time 1984-03-04"),
+        (True, None, "the truth value TRUE"),
+        ("#REF!", None, "#REF!"),
+        ("=A2", None, "a formula"),
+    ],
+)
+def test_a_cell_whose_text_is_in_doubt_is_refused(read, value, number_format, message):
+    with pytest.raises(InputError, match=f"row 2: Its ground_truth is {message}"):
+        read(".xlsx", with_answer(value, number_format))
+
+
+def test_a_formula_gives_its_stored_result(read):
+    content = with_answer("=A2")
+    empty = b"<v></v>" if b"<v></v>" in sheet_xml(content) else b"<v />"
+    computed = repacked(content, b"><f>A2</f>" + empty, b' t="str"><f>A2</f><v>Peru</v>')
+    assert read(".xlsx", computed)[0].ground_truth == "Peru"
+    with pytest.raises(InputError, match="stored result is none or 0"):
+        read(".xlsx", repacked(content, empty, b"<v>0</v>"))
+
+
+def sheet_xml(content):
+    return zipfile.ZipFile(io.BytesIO(content)).read("xl/worksheets/sheet1.xml")
+
+
+def test_cells_merged_down_share_their_value_and_across_are_refused(read):
+    rows = [["Title"], HEADER[:4], PERU, ["", "{} had", "Rome", ""]]
+    down = workbook(rows, lambda sheet: [*map(sheet.merge_cells, ("A1:D1", "A3:A4", "D3:D4"))])
+    assert read(".xlsx", down)[1] == Fact("Peru", "Peru had", "Rome", "Lima")
+    with pytest.raises(InputError, match="row 3: Its ground_truth is merged"):
+        read(".xlsx", workbook(rows[:3], lambda sheet: sheet.merge_cells("C3:D3")))
+
+
+def test_facts_in_two_sheets_are_refused(read):
+    with pytest.raises(InputError, match="sheets 'Sheet', 'Sheet Copy'"):
+        read(".xlsx", workbook([HEADER, *ROWS], lambda sheet: sheet.parent.copy_worksheet(sheet)))
+
+
+def test_a_small_workbook_that_stands_for_a_huge_one_is_refused(read, monkeypatch):
+    content, end = workbook([HEADER, *ROWS]), b"</sheetData>"
+    monkeypatch.setattr(workbooks, "MAX_UNPACKED_MIB", 1)
+    monkeypatch.setattr(tables, "MAX_ROWS", 1000)
+    monkeypatch.setattr(tables, "MAX_CELLS", 1000)
+    for more, limit in (
+        (b" " * 2**20 + end, "1 MiB"),
+        (b'<row r="99999999999"/>' + end, "1,000 rows"),
+        (end + b'<mergeCells><mergeCell ref="A2:XFD1048576"/></mergeCells>', "1,000 cells"),
+    ):
+        with pytest.raises(InputError, match=f"limit of {limit}"):
+            read(".xlsx", repacked(content, end, more))
+
+
+@pytest.fixture
+def published(knowedit):
+    def both(name):
+        path = knowedit.parent / f"formats/{name}.json"
+        return json.loads(path.read_bytes()), load_facts(str(path))
+
+    return both
+
+
+def said(fact):
+    probes = [(probe.prompt, probe.answers[0][0]) for probe in fact.probes]
+    assert probes == list(fact.unrelated) and {p.group for p in fact.probes} == {"locality"}
+    return [fact.prompt, fact.target_new, fact.ground_truth, *fact.paraphrases, *sum(probes, ())]
+
+
+def tidy(*texts):
+    return [text.replace("\xa0", " ").strip() for text in texts]
+
+
+def test_romes_neighbours_keep_the_old_answer(published, caplog):
+    records, fact_set = published("rome_counterfact")
+    for record, fact in zip(records, fact_set.facts, strict=True):
+        own = record["requested_rewrite"]
+        new, old = own["target_new"]["str"], own["target_true"]["str"]
+        probes = (text for prompt in record["neighborhood_prompts"] for text in (prompt, old))
+        prompt = own["prompt"].format(own["subject"])
+        assert said(fact) == tidy(prompt, new, old, *record["paraphrase_prompts"], *probes)
+    assert not caplog.text
+
+
+def test_easyedits_layout_has_its_locality_probe(published):
+    records, fact_set = published("easyedit_counterfact")
+    names = *HEADER[1:4], "rephrase_prompt", "locality_prompt", "locality_ground_truth"
+    assert [*map(said, fact_set.facts)] == [tidy(*map(one.get, names)) for one in records]
+
+
+def test_mends_new_answer_is_alt_and_records_without_one_are_counted(published, caplog):
+    records, fact_set = published("mend_zsre")
+    assert [*map(said, fact_set.facts)] == [
+        tidy(r["src"], r["alt"], r["answers"][0], r["rephrase"], r["loc"], r["loc_ans"])
+        for r in records
+        if r["alt"]
+    ]
+    assert (fact_set.describe()["left_out"], "record 534" in caplog.text) == (2, True)
+
+
+def test_mends_names_mean_nothing_beside_a_prompt(read):
+    others = {"src": "a book", "alt": "", "answers": 3, "loc": float("nan"), "target_true": "x"}
+    (fact,) = read(".json", json.dumps([RECORDS[0] | others]))
+    assert (fact, fact.probes, fact.unread) == (FACTS[0], (), ())
+
+
+def test_the_command_prints_a_file_that_reads_the_same(command, read, saved):
+    probe = {"portability": {"New Question": "Zoë speaks", "New Answer": "English"}}
+    records = [RECORDS[0] | probe, RECORDS[1] | {"locality_prompt": "Q is"}]
+    status, out, err = command("facts", saved(".json", json.dumps(records)))
+    assert status == 0 and "1 locality_prompt and 0 locality_ground_truth" in err
+    assert json.loads(out.splitlines()[1]) == dict(zip(HEADER[:4], ROWS[1], strict=False)) | {
+        "paraphrases": []
+    }
+    again = read(".jsonl", out)
+    assert again == FACTS[:2]
+    assert again[0].probes == (("portability", "one_hop", "Zoë speaks", (("English",),)),)
+    assert command("facts", saved(".csv", TOP))[:2] == (2, "")
+
+
+def test_the_command_imports_nothing_heavy_and_writes_utf_8(saved):
+    script = "from lm_eval_kecal.cli import main; main()"
+    run = subprocess.run(
+        [
+            sys.executable,
+            "-X",
+            "importtime",
+            "-c",
+            script,
+            "facts",
+            saved(".csv", FILES["mac.csv"]),
+        ],
+        capture_output=True,
+        check=True,
+        env=os.environ | {"PYTHONIOENCODING": "ascii"},
+    )
+    imported = {line.split()[-1] for line in run.stderr.decode().splitlines()}
+    assert "typer" in imported and imported.isdisjoint({"torch", "lm_eval", "numpy", "openpyxl"})
+    assert json.loads(run.stdout.splitlines()[0])["subject"] == "Zoë"
+
+
+def test_a_load_asks_the_plugins_once(monkeypatch):
+    asked, ask, demo = [], Offers.of, load_facts("demo")
+    monkeypatch.setattr(Offers, "of", lambda hook, named: asked.append(hook) or ask(hook, named))
+    load_train_facts("demo", demo)
+    assert asked == ["kecal_data_sets"]
+
+
+def test_only_different_new_answers_contradict():
+    facts = [Fact("a", "a is", "x"), Fact("a", "a is", "x", "z"), Fact("a", "a was", "y")]
+    assert contradictions(facts) == {}
+    assert contradictions([*facts, Fact("a", "a is", "y")]) == {"a is": ["x", "y"]}
+
+
+def test_a_batch_reports_its_contradictions_and_runs(evaluate, saved, caplog):
+    rows = [HEADER[:4], PERU, ["Peru", "{} has", "Rome", "Lima"], ROWS[1][:4]]
+    arguments = {"facts": saved(".xlsx", workbook(rows)), "mode": "batch"}
+    results = evaluate(arguments, tasks=["counterfact_original"])
+    record = results["configs"]["counterfact_original"]["metadata"]["kecal"]
+    assert (record["edits"], record["contradictions"]) == (3, 1)
+    assert caplog.text.count("'Peru has' -> 'Oslo' or 'Rome'") == 1
