@@ -1,4 +1,4 @@
-import csv
+import tomllib
 from pathlib import Path
 
 from lm_eval_kecal.edit import Edit
@@ -22,9 +22,9 @@ class Remind(Editor[RemindSettings]):
         return Edit(prefix="".join(edit.prefix for edit in self.fit(decoder, facts)))
 
 
-def read_csv(path):
-    with path.open(encoding="utf-8", newline="") as file:
-        return [Fact(**row) for row in csv.DictReader(file)]
+def read_toml(path):
+    with path.open("rb") as file:
+        return [Fact(**table) for table in tomllib.load(file)["fact"]]
 
 
 @hookimpl
@@ -34,9 +34,9 @@ def kecal_editors():
 
 @hookimpl
 def kecal_readers():
-    return {".csv": read_csv}
+    return {".toml": read_toml}
 
 
 @hookimpl
 def kecal_data_sets():
-    return {"capitals": {"test": Path(__file__).parent / "capitals.csv"}}
+    return {"capitals": {"test": Path(__file__).parent / "capitals.toml"}}
