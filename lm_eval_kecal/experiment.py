@@ -14,6 +14,7 @@ from lm_eval_kecal.editors.stored import Stored
 from lm_eval_kecal.engine.decoder import Decoder
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.facts import Fact, FactSet, held_apart, load_train_facts
+from lm_eval_kecal.facts.contradictions import contradictions, warn_of_contradictions
 from lm_eval_kecal.facts.prose import Prose
 from lm_eval_kecal.joint import Joint, joint_edit
 from lm_eval_kecal.likelihoods import Continuation, loglikelihoods
@@ -125,6 +126,7 @@ class Experiment:
             **({"statistics": text.describe_spare()} if text else {}),
             "mode": self.mode,
             "edits": self.joint and (self.editor.facts_held or len(self.joint.facts)),
+            **({"contradictions": len(contradictions(self.joint.facts))} if self.joint else {}),
             "collapsed": self._joint_collapsed,
             "confidence": self.confidence,
             "bins": self.bins,
@@ -143,6 +145,7 @@ class Experiment:
             self.joint = Joint(self.facts, self.taken_from(self.facts))
         joint = self.joint
         if joint.edit is None:
+            warn_of_contradictions(joint.facts)
             training = self._training_for_editor(joint.fact_set)
             edit = joint_edit(self.editor, decoder, joint.facts, training, self.mode)
             self._trained[joint.fact_set] = self.editor.describe_training()

@@ -32,7 +32,7 @@ class Hooks:
 
     @_hookspec
     def kecal_readers(self) -> Mapping[str, Callable[[Path], Iterable[Fact]]] | None:
-        """Readers of facts files, by suffix, such as ".csv"."""
+        """Readers of facts files, by suffix, such as ".toml"."""
 
     @_hookspec
     def kecal_data_sets(self) -> Mapping[str, Mapping[str, Path | Callable[[], Path]]] | None:

@@ -90,7 +90,7 @@ def test_a_study_runs_a_cell_again_for_a_new_version(other, tiny_folder, tmp_pat
         ("kecal_editors", "[Remind]", editor_type, "remind"),
         ("kecal_editors", "[type('R', (Remind,), {'name': 'ROME'})]", editor_type, "rome"),
         ("kecal_data_sets", "{'zsre': {'test': 'x'}}", load_facts, "zsre"),
-        ("kecal_readers", "{'CSV': print}", load_facts, "capitals"),
+        ("kecal_readers", "{'TOML': print}", load_facts, "capitals"),
     ],
 )
 def test_a_clash_stops_only_the_runs_that_use_the_name(other, hook, answer, use, name):
@@ -116,10 +116,17 @@ def test_a_broken_plugin_is_named_and_stops_nothing_else(other, hook, answer, ca
         editor_type("mine")
 
 
+def test_a_plugins_reader_goes_before_the_built_in_one(other, tmp_path):
+    fact = "__import__('kecal_example').Fact('a', 'a is', path.read_text())"
+    other("kecal_readers", f"{{'.csv': lambda path: [{fact}]}}")
+    (tmp_path / "own.csv").write_text("no header")
+    assert load_facts(str(tmp_path / "own.csv")).facts[0].target_new == "no header"
+
+
 def test_bad_facts_and_missing_splits_are_refused(tmp_path):
-    (tmp_path / "empty.csv").touch()
+    (tmp_path / "empty.toml").touch()
     with pytest.raises(InputError, match=r"kecal-example 1\.0 cannot read"):
-        load_facts(str(tmp_path / "empty.csv"))
+        load_facts(str(tmp_path / "empty.toml"))
     with pytest.raises(InputError, match="no training split"):
         load_train_facts("capitals", tiny.DEMO)
 

@@ -6,6 +6,7 @@ import typer
 
 from lm_eval_kecal.cli.check import check
 from lm_eval_kecal.cli.export import export
+from lm_eval_kecal.cli.facts import facts
 from lm_eval_kecal.cli.inspect import inspect
 from lm_eval_kecal.cli.report import report
 from lm_eval_kecal.cli.study import study
@@ -18,7 +19,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (report, check, study, train, export, inspect):
+for command in (report, check, study, train, export, inspect, facts):
     app.command()(command)
 
 
