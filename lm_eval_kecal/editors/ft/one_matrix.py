@@ -8,6 +8,7 @@ where it has the same norm and no more rows than there are tokens.
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -110,7 +111,7 @@ def descend(decoder: Decoder, layer: int, descents: Iterable[Descent]) -> Iterat
         active = [descent for descent in active if descent.batch]
 
 
-def matrix_norm(decoder: Decoder, matrix: nn.Module, width: int) -> float:
+def matrix_norm(decoder: Decoder, matrix: Any, width: int) -> float:
     """Frobenius's, without earlier edits. `width` is that of the keys."""
     if type(matrix) in (nn.Linear, Conv1D) and not matrix.weight.is_meta:
         return math.hypot(*matrix.weight.float().norm(dim=1).tolist())
