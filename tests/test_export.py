@@ -166,6 +166,13 @@ def test_fine_tuning_keeps_ties_and_generation_settings(export, out, fitted, tmp
     assert loaded.generation_config.temperature == 0.6
 
 
+def test_fine_tuning_makes_an_adapter_of_one_matrix_only(export, out, fitted):
+    status, _, said = export("--lora", editor="ft", **{"editor.weights": "all"})
+    assert status == 2 and "whole weights" in said and not fitted
+    assert export("--lora", editor="ft")[0] == 0
+    assert_same_logits(PeftModel.from_pretrained(tiny.model(), out), *fitted[0])
+
+
 @pytest.mark.parametrize("tied", [True, False])
 def test_t5(export, out, fitted, tmp_path, tiny_folder, tied):
     sizes = {"d_model": 16, "d_ff": 32, "d_kv": 8, "num_layers": 1, "num_heads": 2}
@@ -219,7 +226,6 @@ def test_an_adapters_factors_fit_half_precision():
         ((), {"editor": "ike"}, "text for the prompt"),
         ((), {"editor": "calinet"}, "extra slots"),
         ((), {"editor": "none"}, "changes no weights"),
-        (("--lora",), {"editor": "ft"}, "whole weights"),
         (("--peft",), {"delta": "other"}, "without delta="),
         (("--lora",), {"subfolder": "other"}, "without subfolder="),
         ((), {"facts": None}, "facts="),

@@ -46,6 +46,8 @@ def export(
         refusals.check_base(stock, lora)
         lm = load(arguments, device)
         refusals.check_loaded(lm.model)
+        # Its settings may decide what its edits hold.
+        refusals.check_editor(lm.experiment.editor, lora)
         lm.experiment.edit_count = ours.edit_count
         base = {
             "name": str(stock["pretrained"]),

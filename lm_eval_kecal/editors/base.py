@@ -54,7 +54,7 @@ class Editor(ABC, Generic[OwnSettings]):
     needs_training_facts = False
     changes_weights: ClassVar[bool] = False
     # The field of `Edit` that it fills, so that an export is refused early. None if it varies.
-    edits_hold: ClassVar[str | None] = None
+    edits_hold: str | None = None
     # Where edits are large, this many are fitted, scored and dropped before the next.
     facts_at_once: int | None = None
     fills_blanks_too: ClassVar[bool] = False

@@ -30,7 +30,7 @@ QUANTISING = (
 )
 
 
-def check_editor(editor: type[Editor[Any]], lora: bool) -> None:
+def check_editor(editor: type[Editor[Any]] | Editor[Any], lora: bool) -> None:
     _check_parts(editor.name, filter(None, [editor.edits_hold]), lora)
     if not editor.changes_weights:
         raise InputError(f"editor={editor.name} changes no weights to export. {OTHER_EDITOR}")

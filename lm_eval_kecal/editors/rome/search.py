@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from lm_eval_kecal.editors.answer_loss import losses_and_gradients
 from lm_eval_kecal.editors.rome.prompts import Prompts
 from lm_eval_kecal.editors.rome.settings import SearchSettings
 from lm_eval_kecal.editors.rome.start import Search, start_searches
@@ -145,26 +146,10 @@ class _Batch:
             size = delta.norm(dim=-1) / self.value_norms**2
             penalties = settings.kl_weight * drift + settings.decay * size
             states = hidden.index_select(0, self.answer_rows)
-            token_losses, state_gradients = self._token_losses(states.detach())
+            token_losses, state_gradients = losses_and_gradients(decoder, states, self.answers)
             stand_in = (states * state_gradients * self.weights[:, None]).sum()
             (gradient,) = torch.autograd.grad(stand_in + penalties.sum(), delta)
         return token_losses, penalties.detach(), gradient
-
-    def _token_losses(self, states: Tensor) -> tuple[Tensor, Tensor]:
-        """Each answer token's loss and its gradient, without keeping every token's logits."""
-        losses = []
-        gradients: list[Tensor] = []
-        rows = self.decoder.head_rows
-        for chunk, answers in zip(
-            states.split(rows), self.answers[:, None].split(rows), strict=True
-        ):
-            logits = self.decoder.logits(chunk.requires_grad_())
-            probabilities = logits.detach().softmax(-1)
-            right = probabilities.gather(1, answers)
-            losses.append(-right[:, 0].clamp(min=torch.finfo(right.dtype).tiny).log())
-            errors = probabilities.scatter_(1, answers, right - 1)
-            gradients += torch.autograd.grad(logits, chunk, errors)
-        return torch.cat(losses), torch.cat(gradients).float()
 
     def _adam(self, state: Tensor, gradient: Tensor, steps: Tensor) -> Tensor:
         """Written out because each fact is at its own step. Ends by clipping delta's norm."""
