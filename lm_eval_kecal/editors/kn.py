@@ -28,7 +28,7 @@ ORDINARY_TOKENS = 16
 class KnSettings(Settings):
     first_layer: int = Field(ge=0)
     steps: int = Field(8, ge=1, le=256)
-    threshold: float = Field(0.1, gt=0, le=1)
+    threshold: float = Field(0.02, gt=0, le=1)
     share: float = Field(0.7, ge=0, lt=1)
     selectivity: float = Field(3, ge=0)
     strength: float = Field(0.2, gt=0)
