@@ -22,6 +22,10 @@ class TestMemit(EditorContract):
     editor, settings = "memit", {"steps": 4, "layer": 2, "spread": 2}
 
 
+class TestKn(EditorContract):
+    editor, settings = "kn", {"steps": 2}
+
+
 class TestIke(EditorContract):
     editor = "ike"
 

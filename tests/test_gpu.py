@@ -28,7 +28,17 @@ def loglikelihoods(model, name, settings, **options):
 
 
 @pytest.fixture(
-    params=["none", "rome", "rome with generated contexts", "ike", "mend", "memit", "calinet", "ft"]
+    params=[
+        "none",
+        "rome",
+        "rome with generated contexts",
+        "ike",
+        "mend",
+        "memit",
+        "kn",
+        "calinet",
+        "ft",
+    ]
 )
 def editor(request, tiny_retriever):
     return {
@@ -38,6 +48,7 @@ def editor(request, tiny_retriever):
         "ike": ("ike", {"demonstrations": 3, "retriever": tiny_retriever}),
         "mend": ("mend", tiny.MEND),
         "memit": ("memit", {"steps": 4}),
+        "kn": ("kn", {"steps": 2}),
         "calinet": ("calinet", tiny.CALINET),
         "ft": ("ft", tiny.FT),
     }[request.param]

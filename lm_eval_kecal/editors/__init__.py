@@ -14,6 +14,7 @@ from lm_eval_kecal.editors.easyedit import EasyEdit
 from lm_eval_kecal.editors.ft import FineTuning
 from lm_eval_kecal.editors.hparams import read_hparams
 from lm_eval_kecal.editors.ike import Ike
+from lm_eval_kecal.editors.kn import KnowledgeNeurons
 from lm_eval_kecal.editors.memit import Memit
 from lm_eval_kecal.editors.mend import Mend
 from lm_eval_kecal.editors.rome import Rome
@@ -22,7 +23,17 @@ from lm_eval_kecal.plugins import Offers, Origin
 
 EDITORS: dict[str, type[Editor[Any]]] = {
     editor.name: editor
-    for editor in (NoEditor, Rome, Ike, Mend, CaliNet, FineTuning, Memit, EasyEdit)
+    for editor in (
+        NoEditor,
+        Rome,
+        Ike,
+        Mend,
+        CaliNet,
+        FineTuning,
+        Memit,
+        KnowledgeNeurons,
+        EasyEdit,
+    )
 }
 
 
