@@ -87,6 +87,11 @@ def main(job):
     apply_algorithm = editor.apply_algo
 
     def edit_and_record(*args, **kwargs):
+        if method == "KN":
+            # It tokenises an answer as it is given, and the tokens to change have a space.
+            (request,) = args[2]
+            spaced = {key: f" {request[key]}" for key in ("target_new", "ground_truth")}
+            args = (*args[:2], [request | spaced], *args[3:])
         start = time.perf_counter()
         result = apply_algorithm(*args, **kwargs)
         edited = time.perf_counter()

@@ -21,6 +21,7 @@ SETTINGS = {
     "layer": 2,
     "spread": 2,
     "weight": 50,
+    "corrections": 0,
     "context_templates": ["{}", "So. {}"],
 }
 LONG_TEXT = " ".join(f"{word}{n}" for n in range(50) for word in demo_prose().split())
@@ -58,26 +59,45 @@ def test_each_layer_s_update_solves_the_normal_equations(mode):
         keys, others, outputs = [], [], []
         edited, name = plain.merged(model, Edit(done)), f"model.layers.{own.layer}.mlp.down_proj"
         for fact in facts:
-            rows = []
             for lead in ("", "So. "):
                 up_to_subject = lead + fact.prompt[: fact.subject_end]
                 at = len(tokenizer.encode(up_to_subject)) - 1
                 tokens = tokenizer.encode(f"{lead}{fact.prompt} {fact.target_new}")[:-1]
                 every, output = states(edited, tokens, own.layer)
-                rows.append((every[at], output[at]))
+                keys.append(every[at])
+                outputs.append(output[at])
                 others += [] if lead else [every[:at], every[at + 1 :]]
-            for found, pair in zip((keys, outputs), zip(*rows, strict=True), strict=True):
-                found.append(sum(pair) / 2)
         keys, others, outputs = torch.stack(keys), torch.cat(others), torch.stack(outputs)
         done[name] = delta = edit.deltas[name]
-        goal = outputs + 2 * delta.values if goal is None else goal
+        goal = outputs + 2 * 2**0.5 * delta.values if goal is None else goal
         text = SETTINGS["weight"] * own.inverse.inverse() / own.tokens
-        moment = text + keys.T @ keys + others.T @ others
-        expected = torch.linalg.solve(moment, keys.T @ (goal - outputs) / left)
+        moment = text + keys.T @ keys / 2 + others.T @ others
+        expected = torch.linalg.solve(moment, keys.T @ (goal - outputs) / 2 / left)
         assert expected.norm() > 0.1
         torch.testing.assert_close(
             (delta.keys.T @ delta.values).double(), expected, atol=1e-4, rtol=0
         )
+
+
+def test_a_correction_is_the_search_s_value_on_the_edited_model():
+    model, fact = tiny.model(), FACTS[0]
+    settings = SETTINGS | {"context_templates": ["{}"], "lr": 0.3}
+    with tiny.decoder(model) as decoder:
+        first, corrected = (
+            make_editor("memit", decoder.architecture, settings | {"corrections": count}).fit(
+                decoder, [fact]
+            )[0]
+            for count in (0, 1)
+        )
+    with tiny.decoder(plain.merged(model, first)) as decoder:
+        (afresh,) = make_editor("memit", decoder.architecture, settings | {"spread": 1}).fit(
+            decoder, [fact]
+        )
+    below, last = first.deltas
+    assert torch.equal(first.deltas[below].values, corrected.deltas[below].values)
+    added = corrected.deltas[last].values - first.deltas[last].values
+    assert added.norm() > 0.1
+    torch.testing.assert_close(added, afresh.deltas[last].values, atol=1e-3, rtol=1e-3)
 
 
 def test_statistics_of_a_text_are_its_keys_and_leave_out_lm_ppl_s_passages():

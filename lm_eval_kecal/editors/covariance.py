@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -79,20 +79,27 @@ def key_covariances(
     return [KeyCovariance(i, found[i][0].to(decoder.device), found[i][1]) for i in layers]
 
 
-def _keys(decoder: Decoder, layers: Sequence[int], texts: Sequence[list[int]]) -> dict[int, Tensor]:
-    pack = Pack([Span(text) for text in texts], decoder.device)
-    # A text's first token has outsized activations.
-    later, keys = pack.positions > 0, {}
-    with ExitStack() as hooks, decoder.stopping(max(layers)):
+@contextmanager
+def watching_keys(decoder: Decoder, layers: Sequence[int]) -> Iterator[dict[int, Tensor]]:
+    """By layer, the key of each token of the pack that runs within."""
+    keys: dict[int, Tensor] = {}
+    with ExitStack() as hooks:
         for layer in layers:
             matrix = decoder.model.get_submodule(decoder.architecture.mlp_output(layer))
 
             def keep(_: object, x: tuple[Tensor, ...], layer: int = layer) -> None:
-                keys[layer] = pack.unpadded(x[0]).to(decoder.device)[later].float()
+                keys[layer] = x[0].flatten(0, -2).to(decoder.device, torch.float32)
 
             hooks.enter_context(matrix.register_forward_pre_hook(keep))
+        yield keys
+
+
+def _keys(decoder: Decoder, layers: Sequence[int], texts: Sequence[list[int]]) -> dict[int, Tensor]:
+    pack = Pack([Span(text) for text in texts], decoder.device)
+    with watching_keys(decoder, layers) as keys, decoder.stopping(max(layers)):
         decoder.hidden(pack)
-    return keys
+    # A text's first token has outsized activations.
+    return {layer: own[pack.positions > 0] for layer, own in keys.items()}
 
 
 def _batches_of(decoder: Decoder, text: Prose, count: int) -> list[list[list[int]]]:

@@ -1,7 +1,6 @@
 """Knowledge Neurons (Dai et al. 2022): the old answer's neurons are made to write the new one."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from importlib.resources import files
 from itertools import islice
 from typing import Any, ClassVar, NamedTuple
 
@@ -19,6 +18,7 @@ from lm_eval_kecal.engine.packing import Pack, Span
 from lm_eval_kecal.engine.tokens import Text
 from lm_eval_kecal.errors import InputError, NumericsError
 from lm_eval_kecal.facts import Fact
+from lm_eval_kecal.facts.prose import ordinary_passages
 from lm_eval_kecal.progress import progress_bar
 
 # Of each passage of ordinary text.
@@ -147,9 +147,8 @@ def knowledge_neurons(found: Sequence[Attribution], usual: Tensor, settings: KnS
 
 def usual_activations(decoder: Decoder, first_layer: int) -> Tensor:
     """Each neuron's root mean square over ordinary text: (layers, neurons)."""
-    prose = files("lm_eval_kecal.facts").joinpath("ordinary.txt").read_text(encoding="utf-8")
     length = min(ORDINARY_TOKENS, decoder.max_length)
-    spans = [Span(decoder.tokenizer.encode(line)[:length]) for line in prose.splitlines()]
+    spans = [Span(decoder.tokenizer.encode(line)[:length]) for line in ordinary_passages()]
     pack = Pack(spans, decoder.device)
     # A text's first token has activations unlike any other's.
     rows = pack.last(length - 1 for length in pack.lengths)

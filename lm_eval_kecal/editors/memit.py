@@ -1,6 +1,7 @@
 """MEMIT (Meng et al. 2023): ROME's values, written by least squares into several MLPs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -8,9 +9,9 @@ from pydantic import Field
 from torch import Tensor
 
 from lm_eval_kecal.architectures import Architecture
-from lm_eval_kecal.edit import NO_EDIT, Edit, LowRank
+from lm_eval_kecal.edit import NO_EDIT, Edit, LowRank, summed
 from lm_eval_kecal.editors.base import Editor
-from lm_eval_kecal.editors.covariance import KeyCovariance, key_covariances
+from lm_eval_kecal.editors.covariance import KeyCovariance, key_covariances, watching_keys
 from lm_eval_kecal.editors.rome import easyedit
 from lm_eval_kecal.editors.rome.prompts import Prompts, in_contexts
 from lm_eval_kecal.editors.rome.search import search_values
@@ -29,6 +30,8 @@ class MemitSettings(SearchSettings):
     spread: int = Field(4, ge=1)
     # How many tokens of ordinary text weigh against one fact.
     weight: float = Field(200, gt=0)
+    # How often the search runs again on the edited model, for the facts that do not hold yet.
+    corrections: int = Field(1, ge=0, le=100)
 
 
 # From hparams/MEMIT in zjunlp/EasyEdit.
@@ -100,81 +103,112 @@ class Memit(Editor[MemitSettings]):
     def _fit(self, decoder: Decoder, facts: Sequence[Fact], together: bool) -> list[Edit]:
         """For each fact, the edit that holds it."""
         self.settings, prompts = in_contexts(decoder, self.settings, facts)
-        goals, edits = {}, [NO_EDIT] * len(facts)
-        with progress_bar("Finding MEMIT's values", len(facts)) as bar:
-            for search in search_values(decoder, prompts, self.settings, "memit"):
-                goals[search.prompts] = search.delta.clone()
-                bar.update()
-        targets = None
+        edits = [NO_EDIT] * len(facts)
+        goals = self._search(decoder, prompts, edits, "Finding MEMIT's values")
+        targets: list[Tensor] = []
         with progress_bar("Writing MEMIT's values", len(self.layers), "layer") as bar:
             for done, covariance in enumerate(self._covariances):
-                keys, others, states = self._read(decoder, prompts, edits, covariance.layer)
-                if targets is None:
-                    targets = states + torch.stack([goals[own] for own in prompts])
-                values = (targets - states) / (len(self.layers) - done)
-                name = self.architecture.mlp_output(covariance.layer)
+                read = self._read(decoder, prompts, edits, covariance.layer)
+                keys, others, states = zip(*read, strict=True)
+                targets = targets or _moved(states, goals)
+                left = len(self.layers) - done
+                values = [(goal - now) / left for goal, now in zip(targets, states, strict=True)]
                 # In units of the covariance, which is a sum over its tokens.
                 weight = covariance.tokens / self.settings.weight
-                if together:
-                    delta = LowRank(_jointly(covariance, keys, others, weight), values)
-                    edits = [_with(edits[0], name, delta)] * len(facts)
-                else:
-                    rows = zip(edits, keys.split(1), others, values.split(1), strict=True)
-                    edits = [
-                        _with(edit, name, LowRank(_solved(covariance, key, own, weight), value))
-                        for edit, key, own, value in rows
-                    ]
+                solved = (_jointly if together else _singly)(covariance, keys, others, weight)
+                name = self.architecture.mlp_output(covariance.layer)
+                edits = _with(edits, name, solved, values)
                 bar.update()
+        # The search moved the last block's output alone, but later tokens also read the blocks
+        # below it, and other facts move them too.
+        for _ in range(self.settings.corrections):
+            values = _moved(values, self._search(decoder, prompts, edits, "Correcting them"))
+            edits = _with(edits, name, solved, values)
         return edits
+
+    def _search(
+        self, decoder: Decoder, prompts: list[Prompts], edits: list[Edit], label: str
+    ) -> list[Tensor]:
+        """What each fact still needs at the last block, under its edit so far."""
+        pairs = zip(prompts, edits, strict=True)
+        edited, found = [replace(own, under=edit) for own, edit in pairs], {}
+        with progress_bar(label, len(prompts)) as bar:
+            for search in search_values(decoder, edited, self.settings, "memit"):
+                found[search.prompts] = search.delta.clone()
+                bar.update()
+        return [found[own] for own in edited]
 
     def _read(
         self, decoder: Decoder, prompts: list[Prompts], edits: list[Edit], layer: int
-    ) -> tuple[Tensor, list[Tensor], Tensor]:
-        """Under the edits so far, for each fact: its key in `layer`, the keys of the other tokens
-        of its prompt and answer, and its subject's residual stream after the last edited block."""
-        keys, others, states = [], [], []
-        matrix = decoder.model.get_submodule(self.architecture.mlp_output(layer))
+    ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Under the edits so far, for each fact: its subject's keys in `layer`, the keys of the
+        other tokens of its prompt and answer, and its subject's residual stream after the last
+        edited block. The first and the last have a row for each context, times its share."""
         pairs = zip(prompts, edits, strict=True)
         for batch in decoder.budget("score").batches(pairs, lambda pair: pair[0].all_tokens):
-            rows = [(row, edit) for own, edit in batch for row in own.rows[:-1]]
-            pack = Pack([Span(row.tokens) for row, _ in rows], decoder.device)
-            seen: list[Tensor] = []
-            with (
-                matrix.register_forward_pre_hook(lambda _, x, seen=seen: seen.append(x[0])),
-                decoder.stopping(self.settings.layer),
-            ):
-                trace = decoder.trace(pack, self.settings.layer, [edit for _, edit in rows])
-            every, starts = pack.unpadded(seen[0]).to(decoder.device).float(), iter(pack.starts)
+            spans = [
+                (Span(row.tokens if row is own.rows[0] else row.tokens[: row.subject + 1]), edit)
+                for own, edit in batch
+                for row in own.rows[:-1]
+            ]
+            pack = Pack([span for span, _ in spans], decoder.device)
+            with watching_keys(decoder, [layer]) as seen, decoder.stopping(self.settings.layer):
+                trace = decoder.trace(pack, self.settings.layer, [edit for _, edit in spans])
+            every, starts = seen[layer], iter(pack.starts)
             for own, _ in batch:
                 places = [(next(starts), row) for row in own.rows[:-1]]
                 # A text's first token has outsized activations, and the subject may be that token.
                 usual = [(start, row) for start, row in places if row.subject] or places
                 subjects = [start + row.subject for start, row in usual]
-                keys.append(every[subjects].mean(0))
-                states.append(trace.residual[subjects].float().mean(0))
                 start, bare = places[0]
-                others.append(
-                    every[[start + i for i in range(len(bare.tokens)) if i != bare.subject]]
-                )
-        return torch.stack(keys), others, torch.stack(states)
+                others = [start + i for i in range(len(bare.tokens)) if i != bare.subject]
+                keys, states = every[subjects], trace.residual[subjects].float()
+                yield keys * _share(keys), every[others], states * _share(states)
+
+
+def _share(by_context: Tensor) -> float:
+    """The factor on each row with which a fact's contexts together weigh 1 in least squares.
+
+    The paper fits their mean alone. With hundreds of facts, no single context then gets its value.
+    """
+    return len(by_context) ** -0.5
+
+
+def _moved(by_fact: Sequence[Tensor], deltas: Sequence[Tensor]) -> list[Tensor]:
+    return [rows + delta * _share(rows) for rows, delta in zip(by_fact, deltas, strict=True)]
 
 
 def _jointly(
-    covariance: KeyCovariance, keys: Tensor, others: list[Tensor], weight: float
-) -> Tensor:
-    """Afterwards the covariance holds these facts too, so that later ones leave them alone."""
-    for part in torch.cat([keys, *others]).split(KEYS_AT_ONCE):
+    covariance: KeyCovariance, keys: Sequence[Tensor], others: Sequence[Tensor], weight: float
+) -> list[Tensor]:
+    """One delta's keys for all the facts.
+
+    Afterwards the covariance holds these facts too, so that later ones leave them alone.
+    """
+    for part in torch.cat([*keys, *others]).split(KEYS_AT_ONCE):
         covariance.add_keys(part, weight)
-    return (weight * keys.double() @ covariance.inverse).float()
+    return [(weight * torch.cat([*keys]).double() @ covariance.inverse).float()]
 
 
-def _solved(covariance: KeyCovariance, key: Tensor, others: Tensor, weight: float) -> Tensor:
-    """As `_jointly` for one fact, but it leaves the covariance as it is."""
-    weighed, gram = covariance.woodbury(torch.cat([key, others]), weight)
-    return torch.linalg.solve_ex(gram, weighed).result[:1].float()
+def _singly(
+    covariance: KeyCovariance, keys: Sequence[Tensor], others: Sequence[Tensor], weight: float
+) -> list[Tensor]:
+    """As `_jointly` for each fact alone, but it leaves the covariance as it is."""
+    solved = []
+    for own, rest in zip(keys, others, strict=True):
+        weighed, gram = covariance.woodbury(torch.cat([own, rest]), weight)
+        solved.append(torch.linalg.solve_ex(gram, weighed).result[: len(own)].float())
+    return solved
 
 
-def _with(edit: Edit, name: str, delta: LowRank) -> Edit:
-    if not (delta.keys.isfinite().all() and delta.values.isfinite().all()):
+def _with(edits: list[Edit], name: str, keys: list[Tensor], values: list[Tensor]) -> list[Edit]:
+    """`keys` are for each fact, or one for all."""
+    rows = torch.cat(values)
+    if not all(x.isfinite().all() for x in (torch.cat(keys), rows)):
         raise NumericsError("MEMIT's edit")
-    return Edit({**edit.deltas, name: delta})
+    deltas = map(LowRank, keys, rows.split([len(own) for own in keys]))
+    made = [
+        Edit({**edit.deltas, **summed([Edit({name: delta})], rows.device)})
+        for edit, delta in zip(edits, deltas, strict=False)
+    ]
+    return made * (len(edits) // len(made))

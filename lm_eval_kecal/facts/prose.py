@@ -18,6 +18,11 @@ PASSAGES, PASSAGE_WORDS, BLANK_WORDS = 400, 32, 3
 WIKITEXT = "Salesforce/wikitext", "wikitext-2-raw-v1/test-00000-of-00001.parquet"
 
 
+def ordinary_passages() -> list[str]:
+    """Model-written prose that editors may learn from. No metric reads it."""
+    return Path(__file__).with_name("ordinary.txt").read_text(encoding="utf-8").splitlines()
+
+
 class Cloze(NamedTuple):
     """The answer and what comes after it have their leading spaces."""
 

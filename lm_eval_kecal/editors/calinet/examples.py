@@ -3,7 +3,6 @@
 import random
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
-from importlib.resources import files
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from lm_eval_kecal.editors.own_text import own_texts
 from lm_eval_kecal.engine.decoder import Decoder
 from lm_eval_kecal.engine.tokens import Text
 from lm_eval_kecal.facts import Fact
-from lm_eval_kecal.facts.prose import BLANK_WORDS, Cloze
+from lm_eval_kecal.facts.prose import BLANK_WORDS, Cloze, ordinary_passages
 from lm_eval_kecal.progress import progress_bar
 
 # Model-written. They stand in for the paraphrases that a fact does not bring.
@@ -124,8 +123,7 @@ class Silence:
 
 def _ordinary_texts(decoder: Decoder, seed: int) -> Iterator[Text]:
     """Endless: model-written prose with ever new blanks, or that prose and the model's own."""
-    prose = files("lm_eval_kecal.facts").joinpath("ordinary.txt").read_text(encoding="utf-8")
-    paragraphs, chance = prose.splitlines(), random.Random(seed)
+    paragraphs, chance = ordinary_passages(), random.Random(seed)
     while decoder.architecture.fills_blanks:
         words, count = chance.choice(paragraphs).split(), chance.randint(*CLOZE_WORDS)
         words = words[(first := chance.randint(0, len(words) - count)) : first + count]

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
+from lm_eval_kecal.edit import NO_EDIT, Edit
 from lm_eval_kecal.editors.rome.settings import SearchSettings
 from lm_eval_kecal.engine.decoder import Decoder
 from lm_eval_kecal.engine.sampling import sample_texts
@@ -32,6 +33,8 @@ class Prompts:
     # The prompt and all but the answer's last token, in each context. Last, the subject alone:
     # what the model says after it, its essence, is to stay as it was.
     rows: list[Row]
+    # The search starts from the model under this, which changes no block after the searched one.
+    under: Edit = NO_EDIT
 
     @classmethod
     def of(cls, fact: Fact, templates: Sequence[str], decoder: Decoder) -> "Prompts":

@@ -48,7 +48,7 @@ def start_searches(
     """Leaves the tokens before each subject's last in `memory`."""
     spans = [Span(row.tokens) for prompts in facts for row in prompts.rows]
     pack = Pack(spans, decoder.device, memory, remember=True)
-    trace = decoder.trace(pack, layer)
+    trace = decoder.trace(pack, layer, [prompts.under for prompts in facts for _ in prompts.rows])
     if variant == "guarded" and inverse_covariance is not None:
         # Without earlier edits, which `forward` skips. Or each would raise the next one's limit.
         matrix = decoder.model.get_submodule(decoder.architecture.mlp_output(layer))
