@@ -68,7 +68,13 @@ class Memit(Editor[MemitSettings]):
     @classmethod
     def defaults(cls, architecture: Architecture) -> dict[str, Any]:
         # The rule is tuned on GPT-2 and SmolLM2-135M, with benchmarks/tune_joint.py.
-        return PUBLISHED.get(architecture, {"layer": architecture.depth // 4 + 1, "clip": 1})
+        by_rule = {
+            "layer": architecture.depth // 4 + 1,
+            "clip": 1,
+            "kl_weight": 1,
+            "stop_loss": 0.15,
+        }
+        return PUBLISHED.get(architecture, by_rule)
 
     @staticmethod
     def implied_by_easyedit(
