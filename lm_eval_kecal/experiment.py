@@ -3,22 +3,27 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from lm_eval_kecal.collapse import PERPLEXITY_RATIO_LIMIT, perplexity_ratios
+from lm_eval_kecal.collapse import PERPLEXITY_RATIO_LIMIT
 from lm_eval_kecal.edit import NO_EDIT, Edit
+from lm_eval_kecal.edit_cache import EditCache, KeptEdits
+from lm_eval_kecal.edit_cache.records import Fitted
 from lm_eval_kecal.editors.base import Editor, NoEditor
 from lm_eval_kecal.editors.stored import Stored
 from lm_eval_kecal.engine.decoder import Decoder
+from lm_eval_kecal.engine.out_of_memory import within_memory
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.facts import Fact, FactSet, held_apart, load_train_facts
 from lm_eval_kecal.facts.contradictions import contradictions, warn_of_contradictions
 from lm_eval_kecal.facts.prose import Prose
-from lm_eval_kecal.joint import Joint, joint_edit
+from lm_eval_kecal.fitting import Tally, fitted_alone, fitted_jointly, part_size
+from lm_eval_kecal.joint import Joint
 from lm_eval_kecal.likelihoods import Continuation, loglikelihoods
-from lm_eval_kecal.progress import in_parts
+from lm_eval_kecal.progress import progress_bar, without_progress_bars
 from lm_eval_kecal.scoring import CONFIDENCES, Decoding, Probe, Score, score
 
 # Of the record in a results file.
@@ -64,9 +69,13 @@ class Experiment:
     mode: str = "single"
     # With a joint edit: take only this many facts, from the start of their file.
     edit_count: int | None = None
+    # None fits every edit anew.
+    cache: EditCache | None = None
     joint: Joint | None = field(default=None, init=False)
     _train_sets: dict[FactSet, FactSet] = field(default_factory=dict)
+    _held_apart: dict[FactSet, list[Fact]] = field(default_factory=dict)
     _trained: dict[FactSet, dict[str, Any] | None] = field(default_factory=dict)
+    _tallies: dict[FactSet, Tally] = field(default_factory=dict)
 
     @property
     def edits(self) -> bool:
@@ -104,7 +113,9 @@ class Experiment:
 
     def training(self, under_test: FactSet) -> list[Fact]:
         # Apart from the whole file, so that --limit does not change what is shown.
-        return held_apart(self._train_set(under_test), under_test)
+        if under_test not in self._held_apart:
+            self._held_apart[under_test] = held_apart(self._train_set(under_test), under_test)
+        return list(self._held_apart[under_test])
 
     def _train_set(self, under_test: FactSet) -> FactSet:
         if under_test not in self._train_sets:
@@ -147,16 +158,23 @@ class Experiment:
         if joint.edit is None:
             warn_of_contradictions(joint.facts)
             training = self._training_for_editor(joint.fact_set)
-            edit = joint_edit(self.editor, decoder, joint.facts, training, self.mode)
-            self._trained[joint.fact_set] = self.editor.describe_training()
-            name = f"of {len(joint.facts)} facts"
-            joint.collapsed, joint.edit = self._collapsed(decoder, {edit: name}).get(edit), edit
+            kept = self._kept_edits(decoder, joint.fact_set, training)
+            fitted = fitted_jointly(self.editor, decoder, joint.facts, training, self.mode, kept)
+            self._trained[joint.fact_set] = fitted.trained
+            joint.collapsed = _collapsed(fitted, f"of {len(joint.facts)} facts")
+            joint.edit = fitted.edit
         return joint.edit
 
     def store(self, decoder: Decoder, output: Path | None) -> Stored:
         assert self.facts is not None
         facts, training = self.taken_from(self.facts), self._training_for_editor(self.facts)
-        return self.editor.store(decoder, facts, training, output)
+
+        def trained() -> Stored:
+            # It drops what a try that ran out of memory left half done.
+            self.editor.prepare(decoder, training)
+            return self.editor.store(decoder, facts, training, output)
+
+        return within_memory(decoder, trained)
 
     def answer(self, decoder: Decoder, questions: Sequence[Question]) -> list[Answer]:
         """Each fact's edit is fitted once, however many questions ask about it."""
@@ -165,12 +183,28 @@ class Experiment:
             asked.setdefault(question.fact_set, {}).setdefault(question.fact, []).append(question)
         answers: dict[Question, Answer] = {}
         for fact_set, by_fact in asked.items():
-            groups = list(by_fact.values())
-            size = (not self.is_joint and self.editor.facts_at_once) or len(groups)
-            for some in in_parts(groups, size, f"Editing with {self.editor.name}"):
-                part = [question for group in some for question in group]
-                answers |= zip(part, self._answer_part(decoder, fact_set, part), strict=True)
+            self._tallies.pop(fact_set, None)
+            answers |= self._answer_in_parts(decoder, fact_set, list(by_fact.values()))
         return [answers[question] for question in questions]
+
+    def _answer_in_parts(
+        self, decoder: Decoder, fact_set: FactSet, by_fact: list[list[Question]]
+    ) -> dict[Question, Answer]:
+        size = (not self.is_joint and part_size(self.editor, decoder)) or len(by_fact)
+
+        def answered(start: int) -> dict[Question, Answer]:
+            part = [question for own in by_fact[start : start + size] for question in own]
+            return dict(zip(part, self._answer_part(decoder, fact_set, part), strict=True))
+
+        # The first part shows its steps' bars, since it may train an editor or gather statistics.
+        answers = answered(0)
+        if size < len(by_fact):
+            label = f"Editing with {self.editor.name}"
+            with progress_bar(label, len(by_fact), done=size) as bar, without_progress_bars():
+                for start in range(size, len(by_fact), size):
+                    answers |= answered(start)
+                    bar.update(min(size, len(by_fact) - start))
+        return answers
 
     def _answer_part(
         self, decoder: Decoder, fact_set: FactSet, questions: list[Question]
@@ -191,7 +225,7 @@ class Experiment:
         scores = self._sharing_unedited(
             probes,
             lambda probe: (probe, self.decodes) if probe.edit is NO_EDIT else None,
-            lambda missing: score(decoder, missing, self.decodes),
+            lambda missing: within_memory(decoder, lambda: score(decoder, missing, self.decodes)),
         )
         return [Answer(s, collapsed.get(p.edit)) for s, p in zip(scores, probes, strict=True)]
 
@@ -203,7 +237,7 @@ class Experiment:
         return self._sharing_unedited(
             continuations,
             lambda continuation: None if edited else continuation,
-            lambda missing: loglikelihoods(decoder, missing, label),
+            lambda missing: within_memory(decoder, lambda: loglikelihoods(decoder, missing, label)),
         )
 
     def fitted(
@@ -213,10 +247,23 @@ class Experiment:
         if self.is_joint:
             edit = self.joint_edit(decoder)
             return dict.fromkeys(facts, edit), {edit: self._joint_collapsed}
-        fitted = self.editor.fit(decoder, facts, self._training_for_editor(fact_set))
-        self._trained[fact_set] = self.editor.describe_training()
-        names = dict(zip(fitted, map(str, facts), strict=True))
-        return dict(zip(facts, fitted, strict=True)), {**self._collapsed(decoder, names)}
+        training = self._training_for_editor(fact_set)
+        kept = self._kept_edits(decoder, fact_set, training)
+        made = fitted_alone(self.editor, decoder, facts, training, kept)
+        by_fact = dict(zip(facts, made, strict=True))
+        tally = self._tallies.setdefault(fact_set, Tally())
+        tally.add(by_fact)
+        self._trained[fact_set] = tally.described(self.editor)
+        collapsed = {own.edit: _collapsed(own, str(fact)) for fact, own in by_fact.items()}
+        return {fact: own.edit for fact, own in by_fact.items()}, collapsed
+
+    def _kept_edits(
+        self, decoder: Decoder, fact_set: FactSet, training: Sequence[Fact]
+    ) -> KeptEdits:
+        if (cache := self.cache) is None:
+            return KeptEdits()
+        opened = partial(cache.opened, decoder, training, self.mode)
+        return decoder.kept((cache, fact_set, self.mode), opened)
 
     def _sharing_unedited(
         self, asked: Sequence[Any], key: Callable[[Any], Any], compute: Callable[[Any], list[Any]]
@@ -229,17 +276,15 @@ class Experiment:
         shared |= {key(one): result for one, result in known.items() if key(one) is not None}
         return [known[one] for one in asked]
 
-    def _collapsed(self, decoder: Decoder, names: dict[Edit, str]) -> dict[Edit, bool]:
-        if not self.editor.changes_weights:
-            return {}
-        collapsed = {}
-        for edit, ratio in zip(names, perplexity_ratios(decoder, list(names)), strict=True):
-            collapsed[edit] = ratio > PERPLEXITY_RATIO_LIMIT
-            if collapsed[edit]:
-                logger.warning(
-                    "The edit %s collapsed the model: perplexity on ordinary text rose %.3g-fold. "
-                    "It is kept, and counted in `collapsed`.",
-                    names[edit],
-                    ratio,
-                )
-        return collapsed
+
+def _collapsed(fitted: Fitted, name: str) -> bool | None:
+    if (ratio := fitted.perplexity_ratio) is None:
+        return None
+    if ratio > PERPLEXITY_RATIO_LIMIT:
+        logger.warning(
+            "The edit %s collapsed the model: perplexity on ordinary text rose %.3g-fold. "
+            "It is kept, and counted in `collapsed`.",
+            name,
+            ratio,
+        )
+    return ratio > PERPLEXITY_RATIO_LIMIT

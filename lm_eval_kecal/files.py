@@ -11,6 +11,13 @@ from typing import Any
 
 from lm_eval_kecal.errors import InputError
 
+PARTIAL = ".partial-"
+
+
+class WriteError(InputError):
+    errno: int | None
+    cause: str | None
+
 
 def read_bytes(path: Path, limit_mib: int) -> bytes:
     try:
@@ -48,10 +55,12 @@ def replacing(path: Path) -> Iterator[Path]:
     """A path to write to, which takes the place of `path` only once it is whole."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=path.parent, prefix=".partial-") as folder:
+        with TemporaryDirectory(dir=path.parent, prefix=PARTIAL) as folder:
             yield Path(folder, path.name)
             Path(folder, path.name).replace(path)
     except OSError as error:
-        raise InputError(
+        failure = WriteError(
             f"Cannot write {path}: {error.strerror}. Check the path and the free space."
-        ) from None
+        )
+        failure.errno, failure.cause = error.errno, error.strerror
+        raise failure from None

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from xxhash import xxh3_128
 
 from lm_eval_kecal.errors import InputError
 
@@ -24,6 +25,16 @@ def fingerprint(model: nn.Module) -> str:
     # A LoRA adapter's strength is no weight.
     strengths = [m.scaling for m in model.modules() if isinstance(getattr(m, "scaling", 0), dict)]
     return hashlib.sha256(b"".join([*digests, *(repr(s).encode() for s in strengths)])).hexdigest()
+
+
+def exact_digest(tensor: Tensor) -> str:
+    """Of every bit, the dtype and the shape. XXH3 runs at the speed of memory."""
+    digest = xxh3_128(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
+    if tensor.numel():
+        # Of one element, `flatten` alone may keep a stride that `view` refuses.
+        flat = tensor.detach().cpu().contiguous().as_strided([tensor.numel()], [1])
+        digest.update(flat.view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 def config_of(model: Any) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """Our stored tensors: safetensors files that name their format and its version."""
 
 import json
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,7 +33,9 @@ class TensorFormat:
             try:
                 save_file(tensors, partial, {"kecal": own})
             except SafetensorError as error:
-                raise OSError(None, str(error)) from error
+                # Its text is all that it tells of the cause.
+                code = re.search(r"\(os error (\d+)\)", str(error))
+                raise OSError(code and int(code[1]), str(error)) from error
             # safetensors lets only the owner read, and a cache may be shared.
             partial.chmod(usual)
 
@@ -48,12 +51,15 @@ class TensorFormat:
             )
         return header
 
-    def tensors(self, path: Path) -> dict[str, dict[str, Tensor]]:
+    def tensors(
+        self, path: Path, only: Container[str] | None = None
+    ) -> dict[str, dict[str, Tensor]]:
         parts: dict[str, dict[str, Tensor]] = {}
         with self._opened(path) as file:
             for name in file.keys():  # noqa: SIM118  (it is no dict)
                 part, _, key = name.partition("/")
-                parts.setdefault(part, {})[key] = file.get_tensor(name)
+                if only is None or part in only:
+                    parts.setdefault(part, {})[key] = file.get_tensor(name)
         return parts
 
     @contextmanager

@@ -43,6 +43,8 @@ def _no_local_data(monkeypatch):
 def _own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KECAL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        # Or a test would score the edits that an earlier one fitted.
+        patch.setenv("KECAL_EDIT_CACHE_GB", "0")
         yield
 
 

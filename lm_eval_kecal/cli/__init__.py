@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from lm_eval_kecal.cli.cache import cache
 from lm_eval_kecal.cli.check import check
 from lm_eval_kecal.cli.export import export
 from lm_eval_kecal.cli.facts import facts
@@ -19,7 +20,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (report, check, study, train, export, inspect, facts):
+for command in (report, check, study, train, export, inspect, facts, cache):
     app.command()(command)
 
 
@@ -29,3 +30,8 @@ def main() -> None:
     except (InputError, NumericsError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
+    except SystemExit as stop:
+        # What typer makes of Ctrl-C, without a word.
+        if stop.code == 130:
+            print("Interrupted.", file=sys.stderr)
+        raise

@@ -1,7 +1,8 @@
 """How much work goes into one forward pass. It changes results only through rounding."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -20,6 +21,8 @@ VECTORS_PER_TOKEN = {"score": 6, "fit": 48}
 class Budget:
     tokens: int
     facts: int | None = None
+    # Told the tokens of each batch of several facts that is allowed.
+    watcher: Callable[[int], None] | None = field(default=None, compare=False)
 
     @classmethod
     def fitting(cls, model: PreTrainedModel, work: str, facts: int | None) -> "Budget":
@@ -32,7 +35,12 @@ class Budget:
         return cls(min(GPU_TOKENS, free // 2 // (vector * VECTORS_PER_TOKEN[work])), facts)
 
     def allows(self, facts: int, tokens: int) -> bool:
-        return facts <= 1 or (tokens <= self.tokens and facts <= (self.facts or facts))
+        if facts <= 1:
+            return True
+        allowed = tokens <= self.tokens and facts <= (self.facts or facts)
+        if allowed and self.watcher:
+            self.watcher(tokens)
+        return allowed
 
     def batches(self, items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[list[Item]]:
         batch: list[Item] = []
@@ -45,3 +53,27 @@ class Budget:
             tokens += size(item)
         if batch:
             yield batch
+
+
+class Ceilings:
+    """What running out of memory has taught: the most tokens of a batch, by kind of work."""
+
+    def __init__(self) -> None:
+        self._tokens: dict[str, int] = {}
+        self._largest: dict[str, int] = {}
+
+    def over(self, budget: Budget, work: str) -> Budget:
+        tokens = min(budget.tokens, self._tokens.get(work, budget.tokens))
+        return replace(budget, tokens=tokens, watcher=partial(self._saw, work))
+
+    def start(self) -> None:
+        self._largest = {}
+
+    def halve(self) -> bool:
+        """The largest batches since `start`. False if each held a single fact."""
+        self._tokens |= {work: tokens // 2 for work, tokens in self._largest.items()}
+        return bool(self._largest)
+
+    def _saw(self, work: str, tokens: int) -> None:
+        if tokens > self._largest.get(work, 0):
+            self._largest[work] = tokens

@@ -1,10 +1,10 @@
 """A causal language model, frozen and set up for packed forward passes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from lm_eval_kecal.architectures import Parts
 from lm_eval_kecal.edit import Edit, applied
-from lm_eval_kecal.engine.batching import Budget
+from lm_eval_kecal.engine.batching import Budget, Ceilings
 from lm_eval_kecal.engine.cpu_kernels import faster_forwards
 from lm_eval_kecal.engine.packing import ATTENTION, Pack, Rows, Span
 from lm_eval_kecal.engine.swapping import Forward, swapped
@@ -23,6 +23,8 @@ from lm_eval_kecal.fingerprint import fingerprint
 
 # Not cuDNN, which builds a kernel for each new shape. Nearly every pack has new shapes.
 SDPA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,9 @@ class Decoder:
         self.max_length: int = max_length or model.config.max_position_embeddings
         # Logits are as wide as the vocabulary, so few rows are made at a time.
         self.head_rows = 96 if self.device.type == "cpu" else 1024
-        self._batch_size, self._autocast_dtype = batch_size, autocast
+        self.batch_size, self._autocast_dtype = batch_size, autocast
+        self.ceilings = Ceilings()
+        self._kept: dict[Hashable, Any] = {}
 
     def __enter__(self) -> "Decoder":
         model = self.model
@@ -84,6 +88,13 @@ class Decoder:
         self._undo.close()
         # Outside `with`, the weights are the caller's to change.
         vars(self).pop("fingerprint", None)
+        self._kept.clear()
+
+    def kept(self, key: Hashable, make: Callable[[], Result]) -> Result:
+        """What `make` learns of the base model, made once for as long as the `with` lasts."""
+        if key not in self._kept:
+            self._kept[key] = make()
+        return self._kept[key]
 
     @cached_property
     def fingerprint(self) -> str:
@@ -99,7 +110,7 @@ class Decoder:
         return self.model.name_or_path or f"an unnamed {self.architecture.model_type} model"
 
     def budget(self, work: str) -> Budget:
-        return Budget.fitting(self.model, work, self._batch_size)
+        return self.ceilings.over(Budget.fitting(self.model, work, self.batch_size), work)
 
     def tokenise(self, query: str, answer: str, after: str = ".") -> Text:
         """`answer` has its leading space. A causal model never sees what comes `after` it."""
