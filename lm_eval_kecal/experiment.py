@@ -262,7 +262,7 @@ class Experiment:
     ) -> KeptEdits:
         if (cache := self.cache) is None:
             return KeptEdits()
-        opened = partial(cache.opened, decoder, training, self.mode)
+        opened = partial(cache.opened, decoder, fact_set, training, self.mode)
         return decoder.kept((cache, fact_set, self.mode), opened)
 
     def _sharing_unedited(

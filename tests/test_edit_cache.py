@@ -89,7 +89,8 @@ def run(editor, settings=(), facts=FACTS, decoder=None, limit=10**9, calls=None,
         return stock(decoder, facts, *more)
 
     setattr(editor, method, watched)
-    fact_set, cache = FactSet("demo", tiny.DEMO.sha256, facts), EditCache(editor, limit)
+    fact_set = FactSet("demo", options.pop("sha256", tiny.DEMO.sha256), facts)
+    cache = EditCache(editor, limit)
     experiment = Experiment(editor, fact_set, cache=cache if limit else None, **options)
     asked = [Question(fact_set, f, f.paraphrases[0], f" {f.target_new}", True) for f in facts]
     with decoder:
@@ -216,6 +217,8 @@ def test_an_editor_that_is_trained_anew_fits_anew(folder):
     assert [fits("mend", facts=FACTS[:1]) for _ in range(2)] == [1, 0]
     next(folder.glob("editors/*.safetensors")).unlink()
     assert [fits("mend", facts=FACTS[:1]) for _ in range(2)] == [1, 0]
+    # An editor may keep facts of its own apart from the file under test.
+    assert fits("mend", facts=FACTS[:1], sha256="of another file") == 1
 
 
 def test_an_adapters_weights_strength_and_switch_count():
@@ -271,7 +274,7 @@ def test_an_edit_with_an_unknown_field_set_is_not_stored(monkeypatch):
 def test_edits_come_back_with_their_bits_layout_and_identity():
     with tiny.decoder() as decoder:
         editor = Note(NoteSettings(), decoder.architecture)
-        kept = EditCache(editor, 10**9).opened(decoder, (), "single")
+        kept = EditCache(editor, 10**9).opened(decoder, tiny.DEMO, (), "single")
         edits = {"none": NO_EDIT}
         for dtype, rank in itertools.product((torch.float32, torch.bfloat16), (0, 1, 3)):
             whole = torch.arange(8.0 * rank).view(8, rank).sin().to(dtype)

@@ -13,7 +13,7 @@ from lm_eval_kecal.edit_cache.records import Fitted, Record, as_fitted, as_recor
 from lm_eval_kecal.edit_cache.shelves import Shelf, Store
 from lm_eval_kecal.editors.base import Editor, NoEditor
 from lm_eval_kecal.engine.decoder import Decoder
-from lm_eval_kecal.facts import Fact
+from lm_eval_kecal.facts import Fact, FactSet
 
 # The record of what an editor made of its settings, such as the contexts that ROME sampled.
 SETTLED = "settings"
@@ -46,21 +46,26 @@ class EditCache:
         wanted = limit and editor.cacheable and not isinstance(editor, NoEditor)
         return cls(editor, limit) if wanted else None
 
-    def opened(self, decoder: Decoder, training: Sequence[Fact], mode: str) -> KeptEdits:
+    def opened(
+        self, decoder: Decoder, under_test: FactSet, training: Sequence[Fact], mode: str
+    ) -> KeptEdits:
         """It holds while the decoder's `with` lasts."""
         try:
             key = key_of_run(self._editor, decoder, training, mode)
         except Unkeyable as reason:
             self._store.warn_once(f"Edits are not cached, because {reason}.")
             return KeptEdits()
-        return _Shelved(self._store, key, self._editor, decoder)
+        return _Shelved(self._store, key, self._editor, decoder, under_test)
 
 
 class _Shelved(KeptEdits):
     """Edits lie under the settings that `fit` left, to which those that it was given lead."""
 
-    def __init__(self, store: Store, key: str, editor: Editor[Any], decoder: Decoder) -> None:
+    def __init__(
+        self, store: Store, key: str, editor: Editor[Any], decoder: Decoder, under_test: FactSet
+    ) -> None:
         self._store, self._key, self._editor, self._decoder = store, key, editor, decoder
+        self._under_test = under_test
         self._shelves: dict[str, Shelf] = {}
         self._random = random_states(editor)
         if settled := self._shelf.read([SETTLED]).get(SETTLED):
@@ -104,11 +109,12 @@ class _Shelved(KeptEdits):
         self._shelf.discard([name])
 
     def _is_current(self, records: Sequence[Record]) -> bool:
-        """An editor that is trained anew need not come out the same."""
         then = {stamp for record in records for stamp in record.text["editors"]}
         return not then or then <= {*self._trained_editors()}
 
     def _trained_editors(self) -> list[str]:
+        """One that is trained anew, or apart from other facts, need not come out the same."""
         files = cached_files(self._store.folder.with_name("editors"))
         finished = (file for file in files if file.whole and file.path.suffix == ".safetensors")
-        return [f"{file.path.name} {file.size} {file.modified_ns}" for file in finished]
+        stamps = (f"{file.path.name} {file.size} {file.modified_ns}" for file in finished)
+        return [self._under_test.sha256, *stamps]

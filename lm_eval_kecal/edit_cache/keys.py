@@ -44,7 +44,8 @@ class Unkeyable(Exception):
 
 def key_of_run(editor: Editor[Any], decoder: Decoder, training: Sequence[Fact], mode: str) -> str:
     """All but the facts, and the settings' own values, which `fit` may change."""
-    kind, backends = type(editor), torch.backends
+    kind = type(editor)
+    backends: Any = torch.backends
     return cache_key(
         {
             "model": decoder.kept(_model, partial(_model, decoder.model)),
@@ -205,4 +206,6 @@ def _in_brief(file: Path) -> object:
     return xxh3_128_hexdigest(file.read_bytes())
 
 
-_OURS_AT_IMPORT = _contents(PACKAGE)
+_OURS_AT_IMPORT: object = None
+with suppress(Unkeyable):
+    _OURS_AT_IMPORT = _contents(PACKAGE)
