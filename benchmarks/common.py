@@ -1,5 +1,6 @@
 """What the benchmarks share."""
 
+import os
 import platform
 import time
 from contextlib import contextmanager
@@ -17,6 +18,8 @@ from lm_eval_kecal.experiment import Question
 from lm_eval_kecal.scoring import Probe, score
 
 GPT2 = "openai-community/gpt2"
+# No run that a benchmark starts is to be timed or scored on an earlier run's edits.
+os.environ["KECAL_EDIT_CACHE_GB"] = "0"
 
 
 def load_decoder(name, dtype=torch.float32):

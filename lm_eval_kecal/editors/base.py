@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
+from torch import Tensor
 
 from lm_eval_kecal.architectures import Architecture
 from lm_eval_kecal.edit import NO_EDIT, Edit, combined
@@ -57,6 +58,8 @@ class Editor(ABC, Generic[OwnSettings]):
     edits_hold: str | None = None
     # Where edits are large, this many are fitted, scored and dropped before the next.
     facts_at_once: int | None = None
+    # False where its edits depend on something that no key can hold, such as a server.
+    cacheable = True
     fills_blanks_too: ClassVar[bool] = False
     # What `text=` gave, for an editor that gathers statistics of ordinary text.
     text: Prose | None = None
@@ -122,6 +125,17 @@ class Editor(ABC, Generic[OwnSettings]):
     def prepare(self, decoder: Decoder, training: Sequence[Fact]) -> None:
         """Before many facts go into one model: what `fit` must learn from the base model."""
 
+    def sequence_state(self) -> Mapping[str, Tensor] | None:
+        """The tensors that hold all that `fit_together` has learned since `prepare`.
+
+        A killed sequence resumes by filling them in place. None has it start again.
+        """
+        return None
+
+    def also_reads(self) -> object:
+        """For the cache's key, as JSON: what decides its edits besides `fit`'s arguments."""
+        return None
+
     def gathers_statistics(self, mode: str) -> bool:
         """Whether it reads `text`."""
         return False
@@ -129,6 +143,10 @@ class Editor(ABC, Generic[OwnSettings]):
     def describe_training(self) -> dict[str, Any] | None:
         """Which trained editor the last `fit` used, for the results."""
         return None
+
+    def recounted(self, trained: dict[str, Any], facts: int, edited: int) -> dict[str, Any]:
+        """What `describe_training` gave after one of a run's calls of `fit`, for all of them."""
+        return trained
 
     def store(
         self, decoder: Decoder, facts: Sequence[Fact], training: Sequence[Fact], output: Path | None

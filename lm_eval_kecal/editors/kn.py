@@ -1,6 +1,7 @@
 """Knowledge Neurons (Dai et al. 2022): the old answer's neurons are made to write the new one."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any, ClassVar, NamedTuple
 
@@ -86,7 +87,8 @@ class KnowledgeNeurons(Editor[KnSettings]):
         with progress_bar("Editing knowledge neurons", len(facts)) as bar:
             usual = self._usual
             if usual is None:
-                usual = usual_activations(decoder, self.settings.first_layer)
+                gather = partial(usual_activations, decoder, self.settings.first_layer)
+                usual = decoder.kept(self, gather)
             for batch in batches:
                 for edit in self._edits(decoder, batch, usual):
                     edits.append(edit)
@@ -95,6 +97,9 @@ class KnowledgeNeurons(Editor[KnSettings]):
 
     def prepare(self, decoder: Decoder, training: Sequence[Fact]) -> None:
         self._usual = usual_activations(decoder, self.settings.first_layer)
+
+    def sequence_state(self) -> dict[str, Tensor]:
+        return {}
 
     def _wordings(self, decoder: Decoder, fact: Fact) -> list[Text]:
         """The fact's own prompt first. The others only sift its neurons."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -92,13 +93,17 @@ class Memit(Editor[MemitSettings]):
     def prepare(self, decoder: Decoder, training: Sequence[Fact]) -> None:
         self._covariances = key_covariances(decoder, self.layers, self.settings.seed, self.text)
 
+    def sequence_state(self) -> Mapping[str, Tensor]:
+        return {str(own.layer): own.inverse for own in self._covariances}
+
     def gathers_statistics(self, mode: str) -> bool:
         return True
 
     def fit(
         self, decoder: Decoder, facts: Sequence[Fact], training: Sequence[Fact] = ()
     ) -> list[Edit]:
-        self.prepare(decoder, training)
+        gather = partial(key_covariances, decoder, self.layers, self.settings.seed, self.text)
+        self._covariances = decoder.kept(self, gather)
         return self._fit(decoder, facts, together=False)
 
     def fit_together(

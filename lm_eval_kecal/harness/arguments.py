@@ -9,6 +9,7 @@ from typing import Any
 
 from lm_eval_kecal.architectures import Architecture
 from lm_eval_kecal.calibration import check_bins
+from lm_eval_kecal.edit_cache import EditCache
 from lm_eval_kecal.editors import editor_type, make_editor
 from lm_eval_kecal.editors.base import MODES
 from lm_eval_kecal.errors import InputError, unknown
@@ -106,6 +107,7 @@ class Arguments:
             unedited,
             mode,
             self.edit_count,
+            EditCache.for_run(editor),
         )
         if self.facts is not None:
             experiment.taken_from(self.facts)

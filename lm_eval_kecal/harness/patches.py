@@ -19,6 +19,7 @@ TASK_FOLDER = _PACKAGE / "tasks" if (_PACKAGE / "tasks").is_dir() else _PACKAGE.
 # What a run's outer functions know and its inner ones need.
 _metadata: ContextVar[dict[str, Any] | None] = ContextVar("metadata", default=None)
 _calibrated: ContextVar[dict[str, Any] | None] = ContextVar("calibrated", default=None)
+_cli_model: ContextVar[str | None] = ContextVar("cli_model", default=None)
 
 
 def register_model(models: Any) -> None:
@@ -102,6 +103,7 @@ def fill_cli_config(evaluate_config: Any) -> None:
     @wraps(stock)
     def from_cli(cls: Any, namespace: Namespace) -> Any:
         config = stock(cls, namespace)
+        _cli_model.set(config.model)
         if config.model == MODEL_NAME:
             path = getattr(namespace, "config", None)
             in_file = cls.load_yaml_config(path) if path else {}
@@ -181,9 +183,16 @@ def print_errors_plainly(harness: Any) -> None:
     stock = harness.HarnessCLI.execute
 
     @wraps(stock)
-    def execute(*args: Any, **kwargs: Any) -> None:
+    def execute(cli: Any, args: Namespace) -> None:
+        # A --config file may name the model too, once it is read.
+        _cli_model.set(getattr(args, "model", None))
         try:
-            stock(*args, **kwargs)
+            stock(cli, args)
+        except KeyboardInterrupt:
+            if _cli_model.get() != MODEL_NAME:
+                raise
+            print("Interrupted.", file=sys.stderr)
+            sys.exit(130)
         except (InputError, NumericsError) as error:
             print(f"Error: {error}", file=sys.stderr)
             sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,6 +1,5 @@
 """Runs the cells of a study that have no result yet."""
 
-import gc
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
@@ -8,9 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from lm_eval_kecal.cache import making
+from lm_eval_kecal.engine.out_of_memory import free_memory
 from lm_eval_kecal.errors import InputError, NumericsError
 from lm_eval_kecal.experiment import UneditedScores
 from lm_eval_kecal.files import replacing
@@ -48,7 +46,7 @@ def run_study(study: Study, out: Path) -> Outcome:
             waiting = [job for job in waiting if job.loading != sharing[0].loading]
             with _surviving([job.cell for job in sharing], problems):
                 _run_on_one_model(sharing, tasks, problems)
-            _free_memory()
+            free_memory()
     return Outcome([folder for folder in jobs if folder.exists()], problems)
 
 
@@ -65,12 +63,7 @@ def _run_on_one_model(jobs: Sequence[Job], tasks: Tasks, problems: list[str]) ->
                 run.save(partial)
                 # lm-eval only logs a failed write, and a cell that is stored is not run again.
                 check_whole(partial)
-        _free_memory()
-
-
-def _free_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
+        free_memory()
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """CaliNet (Dong et al. 2022): extra key-value slots beside one frozen MLP."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import compress, islice
 from pathlib import Path
 from typing import Any
@@ -93,6 +94,10 @@ class CaliNet(Editor[CaliNetSettings]):
     def describe_training(self) -> dict[str, Any] | None:
         return self._figures
 
+    def recounted(self, trained: dict[str, Any], facts: int, edited: int) -> dict[str, Any]:
+        sizes = {} if edited else {"slots": 0, "parameters": 0}
+        return trained | {"facts": facts, "trained_facts": edited} | sizes
+
     def store(
         self, decoder: Decoder, facts: Sequence[Fact], training: Sequence[Fact], output: Path | None
     ) -> Stored:
@@ -148,7 +153,8 @@ class CaliNet(Editor[CaliNetSettings]):
         settings, count = self.settings, self.settings.slots_for(facts)
         if self._ordinary is None:
             tokens = settings.silence_tokens_for(facts)
-            self._ordinary = Silence.in_ordinary_text(decoder, self.layer, tokens, settings.seed)
+            gather = partial(Silence.in_ordinary_text, decoder, self.layer, tokens, settings.seed)
+            self._ordinary = decoder.kept((self, tokens), gather)
         trainer = Trainer(decoder, self.layer, settings, examples, self._ordinary, others, facts)
         slots = trainer.train(settings.steps_for(facts))
         self._count(slots=count, parameters=count * (2 * self.architecture.width + 1))

@@ -77,6 +77,9 @@ class FineTuning(Editor[FineTuningSettings]):
                 bar.update()
         return Edit(summed([Edit({self.module: descent.delta()})], decoder.device))
 
+    def sequence_state(self) -> dict[str, Any]:
+        return {}
+
     def describe_training(self) -> dict[str, Any] | None:
         return {"parameters": self._parameters}
 

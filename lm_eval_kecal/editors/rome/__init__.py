@@ -1,7 +1,10 @@
 """ROME (Meng et al. 2022): a rank-one change of one MLP's output matrix."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar
+
+from torch import Tensor
 
 from lm_eval_kecal.architectures import Architecture
 from lm_eval_kecal.edit import Edit, LowRank, summed
@@ -38,10 +41,14 @@ class Rome(Editor[RomeSettings]):
     def fit(
         self, decoder: Decoder, facts: Sequence[Fact], training: Sequence[Fact] = ()
     ) -> list[Edit]:
-        return self._fit(decoder, facts, self._statistics(decoder, "single"))
+        covariance = decoder.kept(self, partial(self._statistics, decoder, "single"))
+        return self._fit(decoder, facts, covariance)
 
     def prepare(self, decoder: Decoder, training: Sequence[Fact]) -> None:
         self._covariance = self._statistics(decoder, "batch")
+
+    def sequence_state(self) -> Mapping[str, Tensor]:
+        return {"inverse": self._covariance.inverse} if self._covariance else {}
 
     def gathers_statistics(self, mode: str) -> bool:
         # Without the covariance of other keys, ten edits together wreck a small model.
