@@ -13,9 +13,10 @@ WITHOUT_US = (
 )
 # All that the command does up to a loaded model.
 START = (
-    "from lm_eval import simple_evaluate; from lm_eval.tasks import TaskManager; "
-    "from lm_eval.api.registry import get_model; TaskManager(); "
-    "get_model({!r})(pretrained='openai-community/gpt2', device='cpu')\n"
+    "from lm_eval import simple_evaluate; from lm_eval.api.registry import get_model; "
+    "from lm_eval.config.evaluate_config import EvaluatorConfig; "
+    "EvaluatorConfig(model={0!r}, tasks=['arc_easy']).process_tasks(); "
+    "get_model({0!r})(pretrained='openai-community/gpt2', device='cpu')\n"
 )
 BINDING = "import lm_eval_kecal.harness.binding"
 
@@ -32,6 +33,8 @@ def main():
         "installed, hf": START.format("hf") + BINDING,
         "installed, edited-hf": START.format("edited-hf") + BINDING,
     }
+    # The first run of edited-hf fills the cache of task files.
+    seconds(programs["installed, edited-hf"])
     rounds = [[seconds(code) for code in programs.values()] for _ in range(REPEATS)]
     medians = [median(times) for times in zip(*rounds, strict=True)]
     print(hardware())

@@ -18,6 +18,7 @@ from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.harness.aggregation import Calibration
 from lm_eval_kecal.harness.choice_tasks import ChoiceCalibration, calibration_of, reason_left_out
 from lm_eval_kecal.harness.task import FactTask
+from lm_eval_kecal.harness.task_index import quick_indexing
 from lm_eval_kecal.temporary import overridden
 
 logger = logging.getLogger(__name__)
@@ -30,7 +31,8 @@ def read_facts_early(arguments: MutableMapping[str, Any]) -> None:
         model_args = simple_parse_args_string(model_args)
     if arguments.get("task_manager") is None:
         metadata = model_args | (arguments.get("metadata") or {})
-        arguments["task_manager"] = TaskManager(metadata=metadata)
+        with quick_indexing():
+            arguments["task_manager"] = TaskManager(metadata=metadata)
     manager = arguments["task_manager"]
     index, tasks = manager.task_index, arguments.get("tasks") or []
     specs = [*tasks] if isinstance(tasks, list) else [tasks]

@@ -122,6 +122,23 @@ def fill_cli_config(evaluate_config: Any) -> None:
         return config
 
     config_type.from_cli = classmethod(from_cli)
+    _index_quickly(config_type)
+
+
+def _index_quickly(config_type: Any) -> None:
+    """Only for edited-hf, so that no other run reads or writes our cache."""
+    stock = config_type.process_tasks
+
+    @wraps(stock)
+    def process_tasks(config: Any, *args: Any, **kwargs: Any) -> Any:
+        if config.model != MODEL_NAME:
+            return stock(config, *args, **kwargs)
+        from lm_eval_kecal.harness.task_index import quick_indexing
+
+        with quick_indexing():
+            return stock(config, *args, **kwargs)
+
+    config_type.process_tasks = process_tasks
 
 
 def bind_tasks_to_model(evaluator: Any) -> None:

@@ -16,6 +16,7 @@ from lm_eval.tasks import TaskManager
 
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.harness.patches import MODEL_NAME, TASK_FOLDER
+from lm_eval_kecal.harness.task_index import quick_indexing
 
 
 def parse_model_args(texts: list[str]) -> dict[str, Any]:
@@ -62,7 +63,8 @@ class Tasks:
         names = [spec for spec in specs if isinstance(spec, str)]
         # lm-eval's own take seconds to index, and a user's group may hold them.
         if self.manager.all_groups or not set(names) <= set(self.manager.all_tasks):
-            self.manager = TaskManager(include_path=folders)
+            with quick_indexing():
+                self.manager = TaskManager(include_path=folders)
         for name in names:
             if name not in self.manager.all_tasks:
                 close = get_close_matches(name, self.manager.all_tasks)
