@@ -3,7 +3,8 @@
 import logging
 import sys
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 from lm_eval.api.model import CachingLM
@@ -17,6 +18,7 @@ from lm_eval_kecal import choices
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.harness.aggregation import Calibration
 from lm_eval_kecal.harness.choice_tasks import ChoiceCalibration, calibration_of, reason_left_out
+from lm_eval_kecal.harness.launch import launched_processes
 from lm_eval_kecal.harness.task import FactTask
 from lm_eval_kecal.harness.task_index import quick_indexing
 from lm_eval_kecal.temporary import overridden
@@ -26,9 +28,7 @@ logger = logging.getLogger(__name__)
 
 def read_facts_early(arguments: MutableMapping[str, Any]) -> None:
     """`arguments` are `simple_evaluate`'s. Raises what reading the tasks' own data would."""
-    model_args = arguments.get("model_args") or {}
-    if isinstance(model_args, str):
-        model_args = simple_parse_args_string(model_args)
+    model_args = _model_args(arguments)
     if arguments.get("task_manager") is None:
         metadata = model_args | (arguments.get("metadata") or {})
         with quick_indexing():
@@ -47,23 +47,59 @@ def read_facts_early(arguments: MutableMapping[str, Any]) -> None:
                 task.read_early({key.strip(): value for key, value in model_args.items()})
 
 
-@contextmanager
-def bound(
-    arguments: MutableMapping[str, Any], unnest: Callable[[Any], Any], metadata: Mapping[str, Any]
-) -> Iterator[dict[str, ChoiceCalibration]]:
+def _model_args(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    given = arguments.get("model_args") or {}
+    return simple_parse_args_string(given) if isinstance(given, str) else given
+
+
+def with_other_ranks(arguments: Mapping[str, Any]) -> AbstractContextManager[None]:
+    """Around `simple_evaluate`, so that they hear of bad facts, or a model that fails to load."""
+    pretrained = _model_args(arguments).get("pretrained", "")
+    if launched_processes() == 1 or not isinstance(pretrained, str | Path):
+        return nullcontext()
+    from lm_eval_kecal.harness.ranks import joined_ranks
+
+    ranks = joined_ranks()
+    return ranks.running() if ranks else nullcontext()
+
+
+def evaluated(
+    arguments: MutableMapping[str, Any],
+    unnest: Callable[[Any], Any],
+    metadata: Mapping[str, Any],
+    run: Callable[[dict[str, ChoiceCalibration]], Any],
+) -> Any:
     """`arguments` are those of lm-eval's `evaluate`; `unnest` reads its nested form of tasks.
 
-    Gives the calibration of each multiple-choice task that gets any of our metrics.
+    `run` gets the calibration of each multiple-choice task that has any of our metrics.
     """
     loaded = arguments["task_dict"]
     tasks = loaded["tasks"] if "tasks" in loaded else unnest(loaded)[1]
+    lm = _edited_model(arguments)
+    if lm is None or lm.ranks is None:
+        with _bound(arguments, tasks, lm, metadata) as calibrations:
+            return run(calibrations)
+    from lm_eval_kecal.harness.sharing import shared
+
+    with lm.ranks.running(), _bound(arguments, tasks, lm, metadata) as calibrations:
+        fact_sets = {task.fact_set for task in tasks.values() if isinstance(task, FactTask)}
+        in_order = sorted(fact_sets, key=lambda own: own.name)
+        return shared(lm, lm.ranks, in_order, lambda: run(calibrations))
+
+
+@contextmanager
+def _bound(
+    arguments: MutableMapping[str, Any],
+    tasks: Mapping[str, Any],
+    lm: Any,
+    metadata: Mapping[str, Any],
+) -> Iterator[dict[str, ChoiceCalibration]]:
     fact_tasks = {name: task for name, task in tasks.items() if isinstance(task, FactTask)}
     others = {name: task for name, task in tasks.items() if name not in fact_tasks}
     if samples := arguments.get("samples"):
         # lm-eval takes the documents in the data's order but labels them in the order given.
         ordered = {name: sorted(set(samples[name])) for name in fact_tasks if samples.get(name)}
         arguments["samples"] = samples | ordered
-    lm = _edited_model(arguments)
     if lm is not None:
         lm.check_tasks_without_facts(list(others))
         scored: set[int] = set()

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,14 @@ from lm_eval_kecal.engine.blanks import decoder_for
 from lm_eval_kecal.engine.decoder import Decoder
 from lm_eval_kecal.engine.tokens import Tokenizer
 from lm_eval_kecal.errors import InputError
+from lm_eval_kecal.experiment import Answer, Question
 from lm_eval_kecal.harness.arguments import Arguments, explaining_unknown_arguments
+from lm_eval_kecal.harness.bases import check_base, split_quantisation
 from lm_eval_kecal.harness.choice_tasks import ComparedResponse
 from lm_eval_kecal.harness.lead import Lead
 from lm_eval_kecal.harness.patches import DEFAULT_PRETRAINED
+from lm_eval_kecal.harness.ranks import Ranks, joined_ranks
+from lm_eval_kecal.harness.sharing import Leader
 from lm_eval_kecal.harness.task import FactRequest, Response
 from lm_eval_kecal.likelihoods import Continuation
 from lm_eval_kecal.temporary import overridden
@@ -35,6 +39,9 @@ class EditedLM(HFLM):
 
     # The tasks whose loglikelihoods also come from the unedited model.
     compared_tasks: frozenset[str] = frozenset()
+    # Set under a launcher and, on rank 0, while it deals out an evaluation's requests.
+    ranks: Ranks | None = None
+    leader: Leader | None = None
     # Set while a task without facts is answered.
     _decoder: Decoder | None = None
     _edit = NO_EDIT
@@ -49,6 +56,16 @@ class EditedLM(HFLM):
         **model_args: Any,
     ) -> None:
         self._arguments, hf_args = Arguments.split(model_args)
+        self._quantisation, hf_args = split_quantisation(hf_args)
+        self._hf_args = hf_args
+        # As with `hf`, a model that the caller has loaded runs in the caller's process alone.
+        loads = isinstance(pretrained, str | Path)
+        if self._quantisation and not loads:
+            raise InputError("A loaded model cannot be quantised. Give pretrained= its folder.")
+        if loads and (ranks := joined_ranks()):
+            # Or they would write the same files at once.
+            folder = Path(hf_args.get("offload_folder") or "offload", f"rank{ranks.rank}")
+            hf_args["offload_folder"] = str(folder)
         gpu = torch.cuda.is_available() and device != "cpu"
         if not (
             str(batch_size).startswith("auto") or (str(batch_size).isdigit() and int(batch_size))
@@ -63,11 +80,20 @@ class EditedLM(HFLM):
                 batch_size=batch_size,
                 **{"softmax_dtype": "float32"} | hf_args,
             )
+        # Under MPI, it is `hf` that joins the processes.
+        self.ranks = joined_ranks() if loads else None
+        # lm-eval is not to share anything out. It returns results where the rank is 0.
+        self._rank, self._world_size = self.ranks.rank if self.ranks else 0, 1
 
     def _get_backend(self, config: Any, **options: Any) -> None:
         # HFLM calls this once it has the config and before it loads weights.
         self.experiment = self._arguments.experiment(config)
+        check_base(self.experiment.editor, config, self._quantisation, self._hf_args)
         super()._get_backend(config=config, **options)
+
+    def _create_model(self, **options: Any) -> None:
+        asked = {"quantization_config": self._quantisation} if self._quantisation else {}
+        super()._create_model(**options | asked)
 
     def check_tasks_without_facts(self, names: Sequence[str]) -> None:
         if names and self.experiment.edits and not self.experiment.is_joint:
@@ -87,11 +113,14 @@ class EditedLM(HFLM):
         return decoder_for(
             # A PEFT wrapper's adapters sit inside the model that it wraps.
             self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model,
-            Tokenizer(self.tokenizer, self.add_bos_token),
+            self.fact_tokenizer(),
             max_length=self.max_length,
             batch_size=fixed if isinstance(fixed, int) else None,
             autocast=self.mixed_precision_dtype,
         )
+
+    def fact_tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.tokenizer, self.add_bos_token)
 
     def _adapter_acts_outside(self) -> bool:
         return any(
@@ -109,39 +138,56 @@ class EditedLM(HFLM):
         stock = iter(self._before_and_after(others, disable_tqdm) if others else ())
         ours = []
         if questions:
-            with self.decoder() as decoder:
-                for answer in self.experiment.answer(decoder, questions):
-                    ours.append(Response((answer.score.loglikelihood, answer.score.is_greedy)))
-                    ours[-1].answer = answer
+            for answer in (self.leader.answer if self.leader else self.answer_alone)(questions):
+                ours.append(Response((answer.score.loglikelihood, answer.score.is_greedy)))
+                ours[-1].answer = answer
         responses = iter(ours)
         return [next(responses if isinstance(r, FactRequest) else stock) for r in requests]
+
+    def answer_alone(self, questions: Sequence[Question]) -> list[Answer]:
+        with self.decoder() as decoder:
+            return self.experiment.answer(decoder, questions)
 
     def _before_and_after(
         self, requests: list[Instance], disable_tqdm: bool
     ) -> list[tuple[float, bool]]:
-        with self._edited(requests), self._packed():
-            responses = super().loglikelihood(requests, disable_tqdm)
+        responses = self._respond("loglikelihood", requests, True, disable_tqdm)
         compared = [i for i, r in enumerate(requests) if r.task_name in self.compared_tasks]
         before = [responses[i] for i in compared]
         if compared and self.experiment.edits:
-            with self._packed():
-                before = super().loglikelihood([requests[i] for i in compared], disable_tqdm)
+            again = [requests[i] for i in compared]
+            before = self._respond("loglikelihood", again, False, disable_tqdm)
         for index, response in zip(compared, before, strict=True):
             responses[index] = ComparedResponse(responses[index])
             responses[index].before = response
         return responses
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> Any:
-        with self._edited(requests), self._packed():
-            if self._lead.tokens:
+        return self._respond("loglikelihood_rolling", requests, True, disable_tqdm)
+
+    def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> Any:
+        return self._respond("generate_until", requests, True, disable_tqdm)
+
+    def _respond(
+        self, method: str, requests: list[Instance], edited: bool, disable_tqdm: bool
+    ) -> list[Any]:
+        if self.leader:
+            return self.leader.respond(method, requests, edited)
+        return self.respond_alone(method, requests, edited, disable_tqdm)
+
+    def respond_alone(
+        self, method: str, requests: list[Instance], edited: bool, disable_tqdm: bool
+    ) -> list[Any]:
+        """What `hf`'s method of that name gives, under the joint edit or without it."""
+        with (
+            self._edited(requests) if edited else nullcontext(),
+            nullcontext() if method == "generate_until" else self._packed(),
+        ):
+            if method == "loglikelihood_rolling" and self._lead.tokens:
                 logger.warning(
                     "The edit's text leaves perplexity %d tokens a window.", self.max_length
                 )
-            return super().loglikelihood_rolling(requests, disable_tqdm)
-
-    def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> Any:
-        with self._edited(requests):
-            return super().generate_until(requests, disable_tqdm)
+            return getattr(super(), method)(requests, disable_tqdm)
 
     @contextmanager
     def _edited(self, requests: list[Instance]) -> Iterator[None]:

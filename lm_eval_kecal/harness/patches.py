@@ -147,14 +147,15 @@ def bind_tasks_to_model(evaluator: Any) -> None:
 
     @wraps(stock)
     def evaluate(*args: Any, **kwargs: Any) -> Any:
-        from lm_eval_kecal.harness.binding import bound
+        from lm_eval_kecal.harness.binding import evaluated
 
         arguments = signature(stock).bind(*args, **kwargs).arguments
-        with (
-            bound(arguments, evaluator._handle_back_comp, _metadata.get() or {}) as calibrated,
-            holding(_calibrated, calibrated),
-        ):
-            return stock(**arguments)
+
+        def run(calibrated: dict[str, Any]) -> Any:
+            with holding(_calibrated, calibrated):
+                return stock(**arguments)
+
+        return evaluated(arguments, evaluator._handle_back_comp, _metadata.get() or {}, run)
 
     evaluator.evaluate = evaluate
     _read_arguments_before_the_model(evaluator)
@@ -171,12 +172,14 @@ def _read_arguments_before_the_model(evaluator: Any) -> None:
     @wraps(stock)
     def simple_evaluate(*args: Any, **kwargs: Any) -> Any:
         arguments = signature(stock).bind(*args, **kwargs).arguments
-        if arguments["model"] == MODEL_NAME:
-            from lm_eval_kecal.harness.binding import read_facts_early
-
-            read_facts_early(arguments)
         with holding(_metadata, arguments.get("metadata")):
-            return stock(**arguments)
+            if arguments["model"] != MODEL_NAME:
+                return stock(**arguments)
+            from lm_eval_kecal.harness.binding import read_facts_early, with_other_ranks
+
+            with with_other_ranks(arguments):
+                read_facts_early(arguments)
+                return stock(**arguments)
 
     evaluator.simple_evaluate = simple_evaluate
 
@@ -196,6 +199,7 @@ def _pool_groups(evaluator: Any) -> None:
 def print_errors_plainly(harness: Any) -> None:
     """Our errors say all that there is to say, and a traceback would bury it."""
     from lm_eval_kecal.errors import InputError, NumericsError
+    from lm_eval_kecal.harness.launch import RankError
 
     stock = harness.HarnessCLI.execute
 
@@ -210,7 +214,7 @@ def print_errors_plainly(harness: Any) -> None:
                 raise
             print("Interrupted.", file=sys.stderr)
             sys.exit(130)
-        except (InputError, NumericsError) as error:
+        except (InputError, NumericsError, RankError) as error:
             print(f"Error: {error}", file=sys.stderr)
             sys.exit(2 if isinstance(error, InputError) else 1)
 

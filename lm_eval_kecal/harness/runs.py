@@ -15,6 +15,7 @@ from lm_eval.loggers import EvaluationTracker
 from lm_eval.tasks import TaskManager
 
 from lm_eval_kecal.errors import InputError
+from lm_eval_kecal.harness.launch import launched_processes
 from lm_eval_kecal.harness.patches import MODEL_NAME, TASK_FOLDER
 from lm_eval_kecal.harness.task_index import quick_indexing
 
@@ -53,6 +54,11 @@ class Run:
 
 class Tasks:
     def __init__(self, specs: list[Any], include_path: str | None = None) -> None:
+        if launched_processes() > 1:
+            raise InputError(
+                "Studies and the pytest fixture run in one process. Start this without torchrun "
+                "or accelerate launch, which are for lm_eval and simple_evaluate."
+            )
         folders = [TASK_FOLDER]
         if include_path is not None:
             folders.append(Path(include_path).expanduser())

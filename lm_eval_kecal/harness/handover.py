@@ -1,0 +1,61 @@
+"""What an editor learns from the base model is learned on rank 0, and handed to the others.
+
+Each could learn it again, but sampled text and training depend on a device's rounding.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from lm_eval_kecal.cache import cache_folder, cache_key
+from lm_eval_kecal.editors.rome.prompts import in_contexts
+from lm_eval_kecal.editors.rome.settings import SearchSettings
+from lm_eval_kecal.engine.decoder import Decoder
+from lm_eval_kecal.experiment import Experiment
+from lm_eval_kecal.facts import FactSet
+from lm_eval_kecal.files import replacing, stamp
+from lm_eval_kecal.harness.ranks import Ranks
+from lm_eval_kecal.tensor_files import noting_files
+
+CONTEXTS = "context_templates"
+
+
+def learn(experiment: Experiment, decoder: Decoder, fact_sets: Sequence[FactSet]) -> dict[str, Any]:
+    """Gives the settings that were sampled, and the hash of each file of the cache that it used."""
+    editor, settings = experiment.editor, {}
+    if isinstance(editor.settings, SearchSettings):
+        editor.settings, _ = in_contexts(decoder, editor.settings, [])
+        settings[CONTEXTS] = editor.settings.context_templates
+    with noting_files() as used:
+        if editor.needs_training_facts or editor.gathers_statistics("single"):
+            for fact_set in fact_sets:
+                editor.prepare(decoder, experiment._training_for_editor(fact_set))
+    cache = cache_folder()
+    kept = sorted(path for path in used if path.is_relative_to(cache) and path.exists())
+    files = {str(path.relative_to(cache)): stamp(str(path)) for path in kept}
+    return {"settings": settings, "files": files}
+
+
+def hand_over(ranks: Ranks, peer: int, learned: dict[str, Any]) -> None:
+    for name in learned["files"]:
+        if ranks.receive(peer):
+            ranks.send(peer, torch.from_numpy(np.fromfile(cache_folder() / name, np.uint8)))
+
+
+def take_over(ranks: Ranks, experiment: Experiment, learned: dict[str, Any]) -> Path:
+    """Gives the cache in which the editor finds rank 0's files."""
+    editor, files, cache = experiment.editor, learned["files"], cache_folder()
+    editor.settings = editor.settings.model_copy(update=learned["settings"])
+    # This machine may have trained an editor of its own under the same name, which is to stay.
+    if any((cache / name).exists() and stamp(str(cache / name)) != files[name] for name in files):
+        cache = cache / "ranks" / cache_key(files)
+    for name in files:
+        ranks.send(0, missing := not (cache / name).exists())
+        if missing:
+            content = ranks.receive(0)
+            with replacing(cache / name) as partial:
+                partial.write_bytes(content.numpy().data)
+    return cache

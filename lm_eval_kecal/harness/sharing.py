@@ -1,0 +1,202 @@
+"""One evaluation on several ranks. Rank 0 runs lm-eval as if alone, and deals out the model's work.
+
+lm-eval's own way, a stride of the documents for each rank, draws other few-shot examples, pads with
+duplicates, reorders the samples and fails on a rank without documents.
+"""
+
+import os
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack, suppress
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
+
+from lm_eval.api.instance import Instance
+
+from lm_eval_kecal.cache import cache_key
+from lm_eval_kecal.errors import InputError
+from lm_eval_kecal.experiment import Answer, Question
+from lm_eval_kecal.facts import FactSet
+from lm_eval_kecal.fingerprint import config_of, fingerprint
+from lm_eval_kecal.harness import handover
+from lm_eval_kecal.harness.ranks import Ranks
+from lm_eval_kecal.progress import without_progress_bars
+from lm_eval_kecal.temporary import overridden, updated
+
+if TYPE_CHECKING:
+    from lm_eval_kecal.harness.model import EditedLM
+
+# What an editor's record counts over the facts that it fitted.
+COUNTS = {"calinet": ("facts", "trained_facts")}
+
+
+def shared(
+    lm: "EditedLM", ranks: Ranks, fact_sets: Sequence[FactSet], run: Callable[[], Any]
+) -> Any:
+    """What `run` gives on rank 0, and None on the others."""
+    if ranks.rank:
+        return Follower(lm, ranks, fact_sets).follow()
+    leader = Leader(lm, ranks, fact_sets)
+    leader.check_setups()
+    with overridden(lm, leader=leader):
+        results = run()
+    for peer in ranks.peers:
+        ranks.send(peer, ["done", None])
+    return results
+
+
+class _Member:
+    """Does one rank's share of the work. Shares and their results are what `Ranks` can send."""
+
+    def __init__(self, lm: "EditedLM", ranks: Ranks, fact_sets: Sequence[FactSet]) -> None:
+        self.lm, self.ranks, self.fact_sets = lm, ranks, fact_sets
+        self.experiment = lm.experiment
+        # An earlier run's are not to be counted again.
+        self.trained()
+
+    def setup(self) -> dict[str, str]:
+        """All that must be the same on every rank, by the name that the user knows."""
+        lm, experiment = self.lm, self.experiment
+        weights = None
+        # Offloaded weights have no fingerprint.
+        with suppress(InputError):
+            weights = fingerprint(lm.model)
+        records = [experiment.describe(fact_set) for fact_set in self.fact_sets]
+        # Rank 0's contexts hold for all, and it alone fits a joint edit.
+        settings = experiment.editor.settings.model_dump(exclude={handover.CONTEXTS})
+        parts = {
+            "version of lm-eval-kecal": version("lm-eval-kecal"),
+            "model": [weights, config_of(lm.model)],
+            "dtype": [lm.model.dtype, lm.mixed_precision_dtype, lm.softmax_dtype],
+            "tokenizer": [lm.fact_tokenizer().fingerprint(), lm.max_length],
+            "editor": [experiment.editor.name, experiment.is_joint or settings],
+            "mode": experiment.mode,
+            "confidence": experiment.confidence,
+            "facts": [record["facts"] for record in records],
+            "train_facts": [record["train_facts"] for record in records],
+            "text": [record.get("statistics") for record in records],
+        }
+        return {name: cache_key(part) for name, part in parts.items()}
+
+    def work(self, kind: str, share: list[Any]) -> Any:
+        if kind == "answer":
+            return self._answer(share)
+        method, edited = share[0][:2]
+        requests = [Instance(method, {}, args, 0, (task, None, 1)) for *_, task, args in share]
+        return self.lm.respond_alone(method, requests, edited, disable_tqdm=self.ranks.rank > 0)
+
+    def _answer(self, share: list[Any]) -> list[Answer]:
+        questions = []
+        for which, index, rest in share:
+            fact_set = self.fact_sets[which]
+            questions.append(Question(fact_set=fact_set, fact=fact_set.facts[index], **rest))
+        return self.lm.answer_alone(questions)
+
+    def trained(self) -> list[dict[str, Any] | None]:
+        """Takes the records of training out of the experiment."""
+        return [self.experiment._trained.pop(fact_set, None) for fact_set in self.fact_sets]
+
+
+class Leader(_Member):
+    _handed_over = False
+
+    def check_setups(self) -> None:
+        own = self.setup()
+        for peer in self.ranks.peers:
+            theirs = self.ranks.receive(peer)
+            if differing := [name for name in own if theirs.get(name) != own[name]]:
+                raise InputError(
+                    f"Rank {peer} differs from rank 0 in its {', '.join(differing)}. Give every "
+                    "machine the same command, packages and files."
+                )
+
+    def answer(self, questions: Sequence[Question]) -> list[Answer]:
+        """All tasks' questions come at once, so a fact goes to one rank, which fits it once."""
+        self._hand_over()
+        places = [{fact: i for i, fact in enumerate(own.facts)} for own in self.fact_sets]
+        items = []
+        for question in questions:
+            rest = vars(question).copy()
+            which = self.fact_sets.index(rest.pop("fact_set"))
+            items.append([which, places[which][rest.pop("fact")], rest])
+        answers = self._dealt("answer", items, [(which, index) for which, index, _ in items])
+        if not self.experiment.is_joint:
+            self._gather_training()
+        return answers
+
+    def respond(self, method: str, requests: Sequence[Instance], edited: bool) -> list[Any]:
+        """A document's requests stay together, since its choices share their context."""
+        self._hand_over()
+        items = [[method, edited, request.task_name, request.args] for request in requests]
+        return self._dealt("respond", items, [(r.task_name, r.doc_id) for r in requests])
+
+    def _dealt(self, kind: str, items: Sequence[Any], keys: Sequence[Hashable]) -> list[Any]:
+        ranks = self.ranks
+        owners = {key: place % ranks.count for place, key in enumerate(dict.fromkeys(keys))}
+        shares: dict[int, list[Any]] = {}
+        for item, key in zip(items, keys, strict=True):
+            shares.setdefault(owners[key], []).append(item)
+        busy = [peer for peer in ranks.peers if peer in shares]
+        for peer in busy:
+            ranks.send(peer, [kind, shares[peer]])
+        results = {0: iter(self.work(kind, shares[0]) if shares else ())}
+        results |= {peer: iter(ranks.receive(peer)) for peer in busy}
+        return [next(results[owners[key]]) for key in keys]
+
+    def _hand_over(self) -> None:
+        """Not before the first request, so that bad input is refused ahead of the slow part."""
+        experiment, ranks = self.experiment, self.ranks
+        if self._handed_over or not experiment.edits:
+            return
+        self._handed_over = True
+        with self.lm.decoder() as decoder:
+            if experiment.is_joint:
+                edit = experiment.joint_edit(decoder)
+                assert experiment.joint is not None
+                for peer in ranks.peers:
+                    ranks.send(peer, ["joint", [edit, experiment.joint.collapsed]])
+                return
+            learned = handover.learn(experiment, decoder, self.fact_sets)
+        for peer in ranks.peers:
+            ranks.send(peer, ["learned", learned])
+            handover.hand_over(ranks, peer, learned)
+
+    def _gather_training(self) -> None:
+        by_rank = [self.trained()]
+        for peer in self.ranks.peers:
+            self.ranks.send(peer, ["trained", None])
+            by_rank.append(self.ranks.receive(peer))
+        for fact_set, *records in zip(self.fact_sets, *by_rank, strict=True):
+            given = [record for record in records if record is not None]
+            counts = COUNTS.get(self.experiment.editor.name, ())
+            self.experiment._trained[fact_set] = _merged(given, counts) if given else None
+
+
+def _merged(records: list[dict[str, Any]], counts: Sequence[str]) -> dict[str, Any]:
+    if len({record.get("sha256") for record in records}) > 1:
+        raise InputError(
+            "The ranks used different trained editors. Give every machine the same editor.path."
+        )
+    # A rank that had nothing to train reports zeros.
+    firsts = {key: value for own in reversed(records) for key, value in own.items() if value}
+    return records[0] | firsts | {key: sum(own[key] for own in records) for key in counts}
+
+
+class Follower(_Member):
+    def follow(self) -> None:
+        ranks, experiment = self.ranks, self.experiment
+        ranks.send(0, self.setup())
+        with ExitStack() as undo, without_progress_bars():
+            while True:
+                match ranks.receive(0, self.lm.device):
+                    case ["done", _]:
+                        return
+                    case ["joint", [edit, collapsed]]:
+                        assert experiment.joint is not None
+                        experiment.joint.edit, experiment.joint.collapsed = edit, collapsed
+                    case ["learned", learned]:
+                        cache = handover.take_over(ranks, experiment, learned)
+                        undo.enter_context(updated(os.environ, {"KECAL_CACHE": str(cache)}))
+                    case ["trained", _]:
+                        ranks.send(0, self.trained())
+                    case [kind, share]:
+                        ranks.send(0, self.work(kind, share))
