@@ -5,6 +5,8 @@ import os
 import signal
 import sys
 import time
+from contextlib import nullcontext
+from dataclasses import is_dataclass
 from datetime import timedelta
 from pathlib import Path
 from unittest.mock import patch
@@ -14,9 +16,10 @@ import tiny
 from lm_eval import simple_evaluate
 from lm_eval.tasks import TaskManager
 
+from lm_eval_kecal.edit import Edit
 from lm_eval_kecal.editors import EDITORS
 from lm_eval_kecal.editors.mend import Mend
-from lm_eval_kecal.harness import ranks
+from lm_eval_kecal.harness import messages, ranks
 from lm_eval_kecal.harness.patches import TASK_FOLDER
 
 ROME = {"editor": "rome", "editor.steps": 3}
@@ -76,8 +79,12 @@ def runs(folder):
         "sequential": (mend | {"mode": "sequential"}, {}),
         "batch of slots": (calinet | {"mode": "batch"}, triples),
         "batch of weights": (editor("ft", tiny.FT) | {"mode": "batch", "dtype": "bfloat16"}, {}),
-        "batch of text": (editor("ike", {"demonstrations": 0}) | {"mode": "batch"}, mixed),
-        "unedited": ({"editor": "none"}, mixed),
+        "batch of text": (
+            editor("ike", {"demonstrations": 0}) | {"mode": "batch"},
+            {"tasks": standard_tasks()},
+        ),
+        "stored facts": ({"editor": "ike", "editor.demonstrations": 0, "mode": "sequential"}, {}),
+        "unedited": ({"editor": "none"}, {"tasks": standard_tasks()}),
     }
 
 
@@ -148,6 +155,11 @@ def mishaps(rank, model, folder):
     yield "killed", on(1, fit=lambda: os.kill(os.getpid(), signal.SIGKILL))
 
 
+def unsendable_edits():
+    """As an edit that holds a function is."""
+    return patch.object(messages, "_is_ours", lambda kind: kind is not Edit and is_dataclass(kind))
+
+
 def run_rank(rank, model, folder):
     cache = folder / f"cache{rank}"
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), KECAL_CACHE=str(cache))
@@ -163,7 +175,8 @@ def run_rank(rank, model, folder):
         if name == "mend again" and rank:
             (own,) = (cache / "editors").glob("*.safetensors")
             own.write_text("trained here")
-        note(name, evaluated(model, *run))
+        with unsendable_edits() if name == "stored facts" else nullcontext():
+            note(name, evaluated(model, *run))
     for name, outcome in mishaps(rank, model, folder):
         note(name, outcome)
 

@@ -80,6 +80,7 @@ def test_two_processes(tiny_folder, tmp_path, subtests):
             assert second[name]["results"] is None
             facts = alone["fitted"]
             shares = [facts, []] if "mode" in model_args else [facts[::2], facts[1::2]]
+            shares = [facts, facts] if name == "stored facts" else shares
             assert [first[name]["fitted"], second[name]["fitted"]] == shares
 
     with subtests.test("what was learned is handed over, and replaces nothing"):
@@ -93,7 +94,7 @@ def test_two_processes(tiny_folder, tmp_path, subtests):
 
     for name, rank, cause in [
         ("bad facts", 1, "No facts named 'nil'"),
-        ("other weights", 0, "Rank 1 differs from rank 0 in its model."),
+        ("other weights", 0, "Rank 1 differs from rank 0 in its model's config, weights."),
         ("other settings", 0, "in its editor, confidence."),
         ("rank 0 raises", 0, "ZeroDivisionError"),
         ("rank 1 raises", 1, "ZeroDivisionError"),

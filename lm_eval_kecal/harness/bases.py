@@ -56,10 +56,29 @@ def check_base(editor: Editor[Any], config: Any, asked: Any, hf_args: dict[str, 
             f"editor={editor.name} needs gradients, which a model quantised by {quantised} may "
             "not give. Use load_in_4bit or load_in_8bit on the unquantised model, or editor=ike."
         )
-    if editor.name == "easyedit" and hf_args.get("peft"):
-        raise InputError(
-            "editor=easyedit finds weights by name, and peft= renames them. Merge the adapter "
-            "first, with PEFT's merge_and_unload()."
-        )
     if switch and not find_spec("bitsandbytes"):
         raise InputError(f"{switch} needs bitsandbytes. Run: pip install bitsandbytes")
+
+
+def check_adapter(editor: Editor[Any], model: Any) -> None:
+    if editor.name != "easyedit":
+        return
+    matrices = tuple(map(editor.architecture.mlp_output, range(editor.architecture.depth)))
+    for name, module in model.named_modules():
+        if name.endswith(matrices) and hasattr(module, "base_layer"):
+            raise InputError(
+                "editor=easyedit finds the MLPs' weights by name, and this peft= adapter renames "
+                "them. Merge it first, with PEFT's merge_and_unload()."
+            )
+
+
+def keep_differentiable(model: Any) -> None:
+    """On some CPUs, bitsandbytes repacks 4-bit weights at first use, for inference alone."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            if getattr(module.weight.quant_state, "packing_format_for_cpu", False):
+                raise InputError(
+                    "bitsandbytes has repacked this model's 4-bit weights for inference. Pass a "
+                    "model that has not run yet, or give pretrained= its folder."
+                )
+            module.support_avx512bf16_for_cpu = False

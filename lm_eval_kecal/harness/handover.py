@@ -3,14 +3,17 @@
 Each could learn it again, but sampled text and training depend on a device's rounding.
 """
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import torch
 
-from lm_eval_kecal.cache import cache_folder, cache_key
+from lm_eval_kecal.cache import cache_folder
 from lm_eval_kecal.editors.rome.prompts import in_contexts
 from lm_eval_kecal.editors.rome.settings import SearchSettings
 from lm_eval_kecal.engine.decoder import Decoder
@@ -18,6 +21,7 @@ from lm_eval_kecal.experiment import Experiment
 from lm_eval_kecal.facts import FactSet
 from lm_eval_kecal.files import replacing, stamp
 from lm_eval_kecal.harness.ranks import Ranks
+from lm_eval_kecal.temporary import overridden, updated
 from lm_eval_kecal.tensor_files import noting_files
 
 CONTEXTS = "context_templates"
@@ -45,17 +49,22 @@ def hand_over(ranks: Ranks, peer: int, learned: dict[str, Any]) -> None:
             ranks.send(peer, torch.from_numpy(np.fromfile(cache_folder() / name, np.uint8)))
 
 
-def take_over(ranks: Ranks, experiment: Experiment, learned: dict[str, Any]) -> Path:
-    """Gives the cache in which the editor finds rank 0's files."""
+@contextmanager
+def taken_over(ranks: Ranks, experiment: Experiment, learned: dict[str, Any]) -> Iterator[None]:
+    """Within this, the editor finds rank 0's files in the cache."""
     editor, files, cache = experiment.editor, learned["files"], cache_folder()
     editor.settings = editor.settings.model_copy(update=learned["settings"])
-    # This machine may have trained an editor of its own under the same name, which is to stay.
-    if any((cache / name).exists() and stamp(str(cache / name)) != files[name] for name in files):
-        cache = cache / "ranks" / cache_key(files)
-    for name in files:
-        ranks.send(0, missing := not (cache / name).exists())
-        if missing:
-            content = ranks.receive(0)
-            with replacing(cache / name) as partial:
-                partial.write_bytes(content.numpy().data)
-    return cache
+    present = [name for name in files if (cache / name).exists()]
+    with ExitStack() as undo:
+        if any(stamp(str(cache / name)) != files[name] for name in present):
+            # This machine has trained an editor of its own. That stays, and so do its edits.
+            cache, present = Path(undo.enter_context(TemporaryDirectory())), []
+            undo.enter_context(updated(os.environ, {"KECAL_CACHE": str(cache)}))
+            undo.enter_context(overridden(experiment, cache=None))
+        for name in files:
+            ranks.send(0, name not in present)
+            if name not in present:
+                content = ranks.receive(0)
+                with replacing(cache / name) as partial:
+                    partial.write_bytes(content.numpy().data)
+        yield

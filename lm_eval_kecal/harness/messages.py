@@ -10,6 +10,10 @@ from torch import Tensor
 PACKAGE = "lm_eval_kecal."
 
 
+class Unsendable(TypeError):
+    pass
+
+
 def encoded(value: Any, tensors: list[Tensor]) -> Any:
     """For `json.dumps`. The value's tensors are left out, and added to `tensors`."""
     if value is None or isinstance(value, str | int | float):
@@ -28,7 +32,7 @@ def encoded(value: Any, tensors: list[Tensor]) -> Any:
     if _is_ours(kind):
         own = {field.name: getattr(value, field.name) for field in fields(value) if field.init}
         return {"object": [kind.__module__, kind.__name__, encoded(own, tensors)]}
-    raise TypeError(f"A {kind.__name__} cannot be sent to another rank. Run in one process.")
+    raise Unsendable(f"A {kind.__name__} cannot be sent to another rank. Run in one process.")
 
 
 def decoded(value: Any, tensor: Callable[[list[int], str, bool], Tensor]) -> Any:

@@ -19,7 +19,12 @@ from lm_eval_kecal.engine.tokens import Tokenizer
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.experiment import Answer, Question
 from lm_eval_kecal.harness.arguments import Arguments, explaining_unknown_arguments
-from lm_eval_kecal.harness.bases import check_base, split_quantisation
+from lm_eval_kecal.harness.bases import (
+    check_adapter,
+    check_base,
+    keep_differentiable,
+    split_quantisation,
+)
 from lm_eval_kecal.harness.choice_tasks import ComparedResponse
 from lm_eval_kecal.harness.lead import Lead
 from lm_eval_kecal.harness.patches import DEFAULT_PRETRAINED
@@ -80,6 +85,8 @@ class EditedLM(HFLM):
                 batch_size=batch_size,
                 **{"softmax_dtype": "float32"} | hf_args,
             )
+        check_adapter(self.experiment.editor, self.model)
+        keep_differentiable(self.model)
         # Under MPI, it is `hf` that joins the processes.
         self.ranks = joined_ranks() if loads else None
         # lm-eval is not to share anything out. It returns results where the rank is 0.

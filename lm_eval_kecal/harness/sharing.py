@@ -4,7 +4,6 @@ lm-eval's own way, a stride of the documents for each rank, draws other few-shot
 duplicates, reorders the samples and fails on a rank without documents.
 """
 
-import os
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack, suppress
 from importlib.metadata import version
@@ -18,9 +17,10 @@ from lm_eval_kecal.experiment import Answer, Question
 from lm_eval_kecal.facts import FactSet
 from lm_eval_kecal.fingerprint import config_of, fingerprint
 from lm_eval_kecal.harness import handover
+from lm_eval_kecal.harness.messages import Unsendable
 from lm_eval_kecal.harness.ranks import Ranks
 from lm_eval_kecal.progress import without_progress_bars
-from lm_eval_kecal.temporary import overridden, updated
+from lm_eval_kecal.temporary import overridden
 
 if TYPE_CHECKING:
     from lm_eval_kecal.harness.model import EditedLM
@@ -48,33 +48,34 @@ class _Member:
     """Does one rank's share of the work. Shares and their results are what `Ranks` can send."""
 
     def __init__(self, lm: "EditedLM", ranks: Ranks, fact_sets: Sequence[FactSet]) -> None:
-        self.lm, self.ranks, self.fact_sets = lm, ranks, fact_sets
-        self.experiment = lm.experiment
+        self.lm, self.ranks, self.experiment = lm, ranks, lm.experiment
+        joint = self.experiment.joint
+        self.fact_sets = [joint.fact_set] if joint else fact_sets
         # An earlier run's are not to be counted again.
         self.trained()
 
     def setup(self) -> dict[str, str]:
         """All that must be the same on every rank, by the name that the user knows."""
         lm, experiment = self.lm, self.experiment
-        weights = None
-        # Offloaded weights have no fingerprint.
-        with suppress(InputError):
-            weights = fingerprint(lm.model)
         records = [experiment.describe(fact_set) for fact_set in self.fact_sets]
-        # Rank 0's contexts hold for all, and it alone fits a joint edit.
+        # Rank 0's contexts hold for all.
         settings = experiment.editor.settings.model_dump(exclude={handover.CONTEXTS})
         parts = {
             "version of lm-eval-kecal": version("lm-eval-kecal"),
-            "model": [weights, config_of(lm.model)],
+            "model's config": config_of(lm.model),
             "dtype": [lm.model.dtype, lm.mixed_precision_dtype, lm.softmax_dtype],
             "tokenizer": [lm.fact_tokenizer().fingerprint(), lm.max_length],
-            "editor": [experiment.editor.name, experiment.is_joint or settings],
+            "editor": [experiment.editor.name, settings],
             "mode": experiment.mode,
+            "choice of facts": experiment.joint and [*map(str, experiment.joint.facts)],
             "confidence": experiment.confidence,
             "facts": [record["facts"] for record in records],
             "train_facts": [record["train_facts"] for record in records],
             "text": [record.get("statistics") for record in records],
         }
+        # Offloaded weights have no fingerprint.
+        with suppress(InputError):
+            parts["weights"] = fingerprint(lm.model)
         return {name: cache_key(part) for name, part in parts.items()}
 
     def work(self, kind: str, share: list[Any]) -> Any:
@@ -103,7 +104,7 @@ class Leader(_Member):
         own = self.setup()
         for peer in self.ranks.peers:
             theirs = self.ranks.receive(peer)
-            if differing := [name for name in own if theirs.get(name) != own[name]]:
+            if differing := [name for name in own if theirs.get(name, own[name]) != own[name]]:
                 raise InputError(
                     f"Rank {peer} differs from rank 0 in its {', '.join(differing)}. Give every "
                     "machine the same command, packages and files."
@@ -148,13 +149,18 @@ class Leader(_Member):
         if self._handed_over or not experiment.edits:
             return
         self._handed_over = True
+        joint = experiment.joint
         with self.lm.decoder() as decoder:
-            if experiment.is_joint:
+            if joint is not None:
                 edit = experiment.joint_edit(decoder)
-                assert experiment.joint is not None
-                for peer in ranks.peers:
-                    ranks.send(peer, ["joint", [edit, experiment.joint.collapsed]])
-                return
+                try:
+                    for peer in ranks.peers:
+                        ranks.send(peer, ["joint", [edit, joint.collapsed]])
+                    return
+                except Unsendable:
+                    # An edit that only stores facts holds nothing fitted but the trained editor.
+                    if experiment.editor.changes_weights:
+                        raise
             learned = handover.learn(experiment, decoder, self.fact_sets)
         for peer in ranks.peers:
             ranks.send(peer, ["learned", learned])
@@ -194,8 +200,7 @@ class Follower(_Member):
                         assert experiment.joint is not None
                         experiment.joint.edit, experiment.joint.collapsed = edit, collapsed
                     case ["learned", learned]:
-                        cache = handover.take_over(ranks, experiment, learned)
-                        undo.enter_context(updated(os.environ, {"KECAL_CACHE": str(cache)}))
+                        undo.enter_context(handover.taken_over(ranks, experiment, learned))
                     case ["trained", _]:
                         ranks.send(0, self.trained())
                     case [kind, share]:
