@@ -4,10 +4,8 @@ import json
 import os
 import signal
 import sys
-import time
 from contextlib import nullcontext
 from dataclasses import is_dataclass
-from datetime import timedelta
 from pathlib import Path
 from unittest.mock import patch
 
@@ -19,7 +17,7 @@ from lm_eval.tasks import TaskManager
 from lm_eval_kecal.edit import Edit
 from lm_eval_kecal.editors import EDITORS
 from lm_eval_kecal.editors.mend import Mend
-from lm_eval_kecal.harness import messages, ranks
+from lm_eval_kecal.harness import messages
 from lm_eval_kecal.harness.patches import TASK_FOLDER
 
 ROME = {"editor": "rome", "editor.steps": 3}
@@ -80,7 +78,7 @@ def runs(folder):
         "batch of slots": (calinet | {"mode": "batch"}, triples),
         "batch of weights": (editor("ft", tiny.FT) | {"mode": "batch", "dtype": "bfloat16"}, {}),
         "batch of text": (
-            editor("ike", {"demonstrations": 0}) | {"mode": "batch"},
+            editor("ike", {"demonstrations": 0}) | {"mode": "batch", "edits": 3},
             {"tasks": standard_tasks()},
         ),
         "stored facts": ({"editor": "ike", "editor.demonstrations": 0, "mode": "sequential"}, {}),
@@ -115,16 +113,9 @@ def evaluated(model, model_args, options):
 
 
 def comparable(results):
-    kept = {key: results[key] for key in ("results", "n-samples", "higher_is_better")}
+    kept = {key: results[key] for key in ("results", "samples", "n-samples", "higher_is_better")}
     kept["records"] = {name: own["metadata"] for name, own in results["configs"].items()}
-    if "samples" in results:
-        kept["samples"] = {name: [*map(unhashed, own)] for name, own in results["samples"].items()}
     return json.loads(json.dumps(kept, default=str))
-
-
-def unhashed(sample):
-    # The document holds confidences, whose last digits depend on the batch.
-    return {key: value for key, value in sample.items() if key != "doc_hash"}
 
 
 def mishaps(rank, model, folder):
@@ -149,9 +140,6 @@ def mishaps(rank, model, folder):
     yield "other settings", on(1, {"editor.steps": 2, "confidence": "token_mean"})
     yield "rank 0 raises", on(0, fit=lambda: 1 / 0)
     yield "rank 1 raises", on(1, fit=lambda: 1 / 0)
-    # Far beyond the group's own timeout.
-    ranks.joined_ranks()._group.set_timeout(timedelta(seconds=0.05))
-    yield "slow", [on(which, fit=lambda: time.sleep(0.5)) for which in (0, 1)]
     yield "killed", on(1, fit=lambda: os.kill(os.getpid(), signal.SIGKILL))
 
 

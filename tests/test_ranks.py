@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
@@ -103,7 +104,6 @@ def test_two_processes(tiny_folder, tmp_path, subtests):
             assert cause in first[name] and cause in second[name]
             assert f"Rank {rank} stopped the run." in (second, first)[rank][name]
     assert first["bad facts"].startswith("InputError")
-    assert first["slow"] == second["slow"] == [None, None]
     assert first["killed"].startswith("RankError: Rank 1 has ended")
 
 
@@ -170,14 +170,14 @@ def test_torchrun_on_two_nodes(nodes, tiny_folder, tmp_path):
         assert_same([json.loads(line)["doc"] for line in lines], [own["doc"] for own in samples])
 
 
-def on_three_ranks(work):
+def on_three_ranks(work, timeout=PATIENCE):
     """In threads, each with its own end of a group. Gives what each returned or raised."""
     store = dist.HashStore()
 
     def run(rank):
         options = dist.ProcessGroupGloo._Options()
         options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
-        options._timeout = timedelta(seconds=PATIENCE)
+        options._timeout = timedelta(seconds=timeout)
         ranks = Ranks(dist.ProcessGroupGloo(store, rank, 3, options))
         try:
             with ranks.running():
@@ -207,6 +207,17 @@ def test_three_ranks(tiny_folder, task_manager, mode, limit):
     if mode == "sequential":
         held = [next(iter(lm.experiment.joint.edit.deltas.values())) for lm in lms[:3]]
         assert all(d.keys.equal(held[0].keys) and d.values.equal(held[0].values) for d in held)
+
+
+def test_a_fit_may_outlast_the_timeout_for_joining():
+    def work(ranks):
+        if ranks.rank:
+            return ranks.receive(0)
+        time.sleep(4)
+        for peer in ranks.peers:
+            ranks.send(peer, "fitted")
+
+    assert on_three_ranks(work, timeout=3) == [None, "fitted", "fitted"]
 
 
 def test_an_error_reaches_a_rank_that_waits_for_another():

@@ -35,7 +35,7 @@ def split_quantisation(hf_args: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
 
 def check_base(editor: Editor[Any], config: Any, asked: Any, hf_args: dict[str, Any]) -> None:
     """Before the weights load. `asked` is what `split_quantisation` gave."""
-    stored = getattr(config, "quantization_config", None)
+    stored: Any = getattr(config, "quantization_config", None)
     stored = stored.to_dict() if hasattr(stored, "to_dict") else stored
     switch = asked and next(name for name in SWITCHES if getattr(asked, name))
     if switch and stored:

@@ -32,7 +32,8 @@ CPU = torch.device("cpu")
 def joined_ranks() -> "Ranks | None":
     """None in a run of one process."""
     if launched_processes() > 1 and not dist.is_initialized():
-        dist.init_process_group(timeout=JOINING)
+        with _joining():
+            dist.init_process_group(timeout=JOINING)
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
         return None
@@ -42,7 +43,19 @@ def joined_ranks() -> "Ranks | None":
 @cache
 def _ranks_of(world: Any) -> "Ranks":
     # Gloo on GPUs too: it notices a closed connection, where NCCL would wait.
-    return Ranks(dist.new_group(backend="gloo", timeout=JOINING))
+    with _joining():
+        return Ranks(dist.new_group(backend="gloo", timeout=JOINING))
+
+
+@contextmanager
+def _joining() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise RankError(
+            "The processes cannot reach each other. Check that all have started, and set "
+            f"GLOO_SOCKET_IFNAME to the network interface between the machines. {error}"
+        ) from error
 
 
 class Ranks:

@@ -1,6 +1,7 @@
 """The task behind every YAML file in tasks/."""
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -209,10 +210,12 @@ class FactTask(ConfigurableTask):
     def _requests(
         self, doc: Doc, questions: Sequence["Question"], options: Mapping[str, Any]
     ) -> list[FactRequest]:
+        # lm-eval hashes a request's document, which is to stay free of the scores that we log.
+        asked = deepcopy(doc)
         return [
             FactRequest(
                 request_type="loglikelihood",
-                doc=doc,
+                doc=asked,
                 arguments=(question.lead + question.query, question.answer),
                 idx=index,
                 metadata=options["metadata"],

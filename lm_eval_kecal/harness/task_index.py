@@ -33,7 +33,8 @@ def quick_indexing(folder: Path = STOCK_FOLDER) -> Iterator[None]:
     if key is None:
         yield
         return
-    parse, kept, new = _index.load_yaml, _read(path, key), {}
+    parse, kept, real = _index.load_yaml, _read(path, key), folder.resolve()
+    new: dict[str, Any] = {}
 
     def load_yaml(file: Path, **options: Any) -> dict[str, Any]:
         if options == OPTIONS and str(file) in kept:
@@ -47,7 +48,7 @@ def quick_indexing(folder: Path = STOCK_FOLDER) -> Iterator[None]:
                     new[str(file)] = copy
         return config
 
-    real, missed = folder.resolve(), not kept
+    missed = not kept
     with overridden(_index, load_yaml=load_yaml):
         yield
     if missed and new:
