@@ -76,7 +76,10 @@ def runs(folder):
         "batch": (ROME | {"mode": "batch"}, mixed),
         "sequential": (mend | {"mode": "sequential"}, {}),
         "batch of slots": (calinet | {"mode": "batch"}, triples),
-        "batch of weights": (editor("ft", tiny.FT) | {"mode": "batch", "dtype": "bfloat16"}, {}),
+        "batch of weights": (
+            editor("ft", tiny.FT | {"weights": "all"}) | {"mode": "batch", "dtype": "bfloat16"},
+            {},
+        ),
         "batch of text": (
             editor("ike", {"demonstrations": 0}) | {"mode": "batch", "edits": 3},
             {"tasks": standard_tasks()},

@@ -17,6 +17,7 @@ from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.harness import bases
 from lm_eval_kecal.harness.model import EditedLM
 
+ALL_WEIGHTS = editor("ft", {"weights": "all"})
 EDITORS = {
     "rome": editor("rome", {"steps": 3}) | {"mode": "sequential"},
     "memit": editor("memit", {"steps": 3, "spread": 1}),
@@ -51,9 +52,9 @@ def test_weights_on_disk(scores, evaluate, tiny_folder, tmp_path):
     small = {"parallelize": True, "max_cpu_memory": "200KB", "offload_folder": str(tmp_path)}
     assert {*EditedLM(tiny_folder, **small).model.hf_device_map.values()} == {"cpu", "disk"}
     assert scores("rome", **small) == pytest.approx(scores("rome"), abs=1e-3)
-    for name in ("mend", "ft"):
+    for refused in (EDITORS["mend"], ALL_WEIGHTS):
         with pytest.raises(InputError, match="offloaded"):
-            evaluate(small | {"editor": name})
+            evaluate(small | refused)
 
 
 def test_an_adapter_on_the_edited_matrices(scores, tmp_path):
@@ -109,8 +110,8 @@ def test_the_switches_become_the_config_that_transformers_takes(tiny_folder, mon
 @pytest.mark.parametrize(
     ("arguments", "stored", "cause"),
     [
-        ({"editor": "ft", "load_in_4bit": True}, None, "editor=ft .* load_in_4bit"),
-        ({"editor": "ft"}, "bitsandbytes", "editor=ft .* bitsandbytes"),
+        (ALL_WEIGHTS | {"load_in_4bit": True}, None, "editor=ft .* load_in_4bit"),
+        (ALL_WEIGHTS, "bitsandbytes", "editor=ft .* bitsandbytes"),
         ({"editor": "rome"}, "awq", "editor=rome needs gradients.* awq"),
         ({"editor": "mend", "gptqmodel": True}, None, "editor=mend .* gptqmodel"),
         ({"load_in_8bit": True}, "bitsandbytes", "quantised already"),

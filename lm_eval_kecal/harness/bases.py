@@ -48,7 +48,7 @@ def check_base(editor: Editor[Any], config: Any, asked: Any, hf_args: dict[str, 
     if quantised and editor.edits_hold == "weights":
         raise InputError(
             f"editor={editor.name} trains the model's own weights, which are quantised by "
-            f"{quantised}. Load the model unquantised, or use rome, memit, mend, calinet or ike."
+            f"{quantised}. Load the model unquantised, or use another editor, such as rome."
         )
     if editor.changes_weights and (gptq or method not in (None, "bitsandbytes")):
         # A kernel without a backward pass would drop its share of the gradient, without a word.
