@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,22 @@ from torch import Tensor
 
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.files import replacing
+from lm_eval_kecal.temporary import holding
+
+_noted: ContextVar[set[Path] | None] = ContextVar("noted", default=None)
+
+
+@contextmanager
+def noting_files() -> Iterator[set[Path]]:
+    """Gives the tensor files that are read or written within it."""
+    paths: set[Path] = set()
+    with holding(_noted, paths):
+        yield paths
+
+
+def _note(path: Path) -> None:
+    if (paths := _noted.get()) is not None:
+        paths.add(path)
 
 
 @dataclass(frozen=True)
@@ -24,6 +41,7 @@ class TensorFormat:
     def write(
         self, path: Path, parts: Mapping[str, Mapping[str, Tensor]], header: Mapping[str, Any]
     ) -> None:
+        _note(path)
         tensors = {f"{part}/{key}": x for part, own in parts.items() for key, x in own.items()}
         # One entry, because safetensors writes several in a random order.
         own = json.dumps({"format": self.name, "format_version": self.version, **header})
@@ -64,6 +82,7 @@ class TensorFormat:
 
     @contextmanager
     def _opened(self, path: Path) -> Iterator[Any]:
+        _note(path)
         try:
             with safe_open(path, "pt") as file:
                 yield file

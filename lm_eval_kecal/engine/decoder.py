@@ -145,7 +145,8 @@ class Decoder:
             by_span = torch.tensor([distinct[edit] for edit in edits])
             owners = by_span.repeat_interleave(torch.tensor(pack.footprints))
         with applied(self.model, list(distinct), owners), self.autocast():
-            return pack.unpadded(self._run(pack))
+            # A sharded model ends on another device.
+            return pack.unpadded(self._run(pack)).to(self.device)
 
     def _run(self, pack: Any) -> Tensor:
         if self.model.config._attn_implementation != ATTENTION:

@@ -53,7 +53,9 @@ def start_searches(
         # Without earlier edits, which `forward` skips. Or each would raise the next one's limit.
         matrix = decoder.model.get_submodule(decoder.architecture.mlp_output(layer))
         with decoder.autocast():
-            keys = trace.keys.to(next(matrix.parameters()).device)
+            weight = next(matrix.parameters())
+            # An offloaded matrix fetches its weight, and moves its input there.
+            keys = trace.keys if weight.is_meta else trace.keys.to(weight.device)
             trace = replace(trace, values=matrix.forward(keys).to(decoder.device))
     places = iter(zip(pack.starts, pack.slots, strict=False))
     by_fact = [[next(places) for _ in prompts.rows] for prompts in facts]
