@@ -1,6 +1,6 @@
 """An edit is a value that is laid over a model. The model's weights never change."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
@@ -51,13 +51,30 @@ class Edit:
     slots: Mapping[str, Slots] = field(default_factory=dict)
     # Stand-ins for whole parameters, by name.
     weights: Mapping[str, Tensor] = field(default_factory=dict)
+    # In place of all the above: gives each query the edit that answers it, perhaps NO_EDIT.
+    router: "Callable[[Sequence[str]], Sequence[Edit]] | None" = None
 
     def __post_init__(self) -> None:
+        if self.router and any(part for name, part in vars(self).items() if name != "router"):
+            raise ValueError("An edit with a router holds nothing else. Its router's edits do.")
         for name in ("deltas", "slots", "weights"):
             object.__setattr__(self, name, MappingProxyType(dict(getattr(self, name))))
 
 
 NO_EDIT = Edit()
+
+
+def routed(edits: Sequence[Edit], queries: Sequence[str]) -> list[Edit]:
+    """The edit that answers each query: its own, or the one that its own's router chooses."""
+    asked: dict[Edit, dict[str, None]] = {}
+    for edit, query in zip(edits, queries, strict=True):
+        asked.setdefault(edit, {})[query] = None
+    chosen = {
+        edit: dict(zip(own, edit.router(list(own)), strict=True))
+        for edit, own in asked.items()
+        if edit.router
+    }
+    return [chosen[e][query] if e.router else e for e, query in zip(edits, queries, strict=True)]
 
 
 def summed(edits: Sequence[Edit], device: torch.device) -> dict[str, LowRank]:
@@ -93,6 +110,8 @@ def applied(
 
     Where several edits share a row, `owners` gives each token's index into `edits`.
     """
+    if any(edit.router for edit in edits):
+        raise ValueError("This edit depends on the query. Apply what `routed` gives for it.")
     with ExitStack() as hooks:
         if any(edit.weights for edit in edits):
             if len(set(edits)) > 1:
@@ -123,18 +142,20 @@ def _joined(tensors: Sequence[Tensor]) -> Tensor:
 
 class _Overlay:
     def __init__(self, deltas: Sequence[LowRank | Slots | None], owners: Tensor | None) -> None:
-        present = {index: delta for index, delta in enumerate(deltas) if delta is not None}
-        sides = zip(*((delta.keys, delta.values) for delta in present.values()), strict=True)
+        # Edits that share a delta share its keys, under the index of the last of them.
+        present = {delta: index for index, delta in enumerate(deltas) if delta is not None}
+        sides = zip(*((delta.keys, delta.values) for delta in present), strict=True)
         self.keys, self.values = map(_joined, sides)
-        ranks = torch.tensor([len(delta.keys) for delta in present.values()])
-        self.key_owners = torch.tensor(list(present)).repeat_interleave(ranks)
+        ranks = torch.tensor([len(delta.keys) for delta in present])
+        self.key_owners = torch.tensor(list(present.values())).repeat_interleave(ranks)
+        self.sharing = torch.tensor([-1 if delta is None else present[delta] for delta in deltas])
         self.edit_count = len(deltas)
         self.owners = owners
 
     def __call__(self, module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
         device = output.device
         owners = self._row_owners(output) if self.owners is None else self.owners
-        own = owners.to(device)[:, None] == self.key_owners.to(device)
+        own = self.sharing.to(owners.device)[owners, None].to(device) == self.key_owners.to(device)
         with torch.autocast(device.type, enabled=False):
             change = torch.where(own, self._weigh(inputs[0], device), 0) @ self.values.to(device)
         return (output + change.view(output.shape)).to(output.dtype)
@@ -156,7 +177,7 @@ class _Overlay:
 class _SlotOverlay(_Overlay):
     def __init__(self, slots: Sequence[Slots | None], owners: Tensor | None) -> None:
         super().__init__(slots, owners)
-        self.biases = _joined([one.biases for one in slots if one is not None])
+        self.biases = _joined([one.biases for one in dict.fromkeys(slots) if one is not None])
 
     def read(self, module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         self.entering = inputs[0]

@@ -114,10 +114,11 @@ class Editor(ABC, Generic[OwnSettings]):
         joint = NO_EDIT
         for part in in_parts(facts, self.facts_at_once or len(facts), "Editing"):
             edits = self.fit(decoder, part, training)
-            if len(facts) > 1 and any(e.weights or e.prefix or e.demonstrations for e in edits):
+            apart = (e.weights or e.prefix or e.demonstrations or e.router for e in edits)
+            if len(facts) > 1 and any(apart):
                 raise InputError(
-                    f"The edits of editor={self.name} hold text or whole weights, which do not "
-                    "add up. Use mode=single, or give the editor its own fit_together."
+                    f"The edits of editor={self.name} hold a router, text or whole weights, which "
+                    "do not add up. Use mode=single, or give the editor its own fit_together."
                 )
             joint = combined([joint, *edits], decoder.device)
         return joint

@@ -16,6 +16,8 @@ _TEXT = f"are text for the prompt, which no weights hold. {OTHER_EDITOR}"
 REASONS = {
     "demonstrations": _TEXT,
     "prefix": _TEXT,
+    "router": "are stored facts and a classifier that picks, for each prompt, the model that "
+    f"answers it. No one set of weights does that. {OTHER_EDITOR}",
     "slots": "are extra slots beside an MLP, for which the stock architecture has no place. "
     "Store them with `kecal train calinet -o FILE`, or use editor=rome or editor=ft.",
     "weights": "replace whole weights, which a LoRA adapter cannot hold. Leave --lora out.",

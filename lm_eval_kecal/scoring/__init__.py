@@ -1,9 +1,10 @@
 """Loglikelihood and confidence of answers under edits."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice
 
-from lm_eval_kecal.edit import NO_EDIT, Edit
+from lm_eval_kecal.edit import NO_EDIT, Edit, routed
 from lm_eval_kecal.engine.decoder import Decoder
 from lm_eval_kecal.engine.swapping import with_weights
 from lm_eval_kecal.progress import progress_bar
@@ -18,6 +19,8 @@ def score(
     decoder: Decoder, probes: Sequence[Probe], decode: bool = True, label: str = "Scoring"
 ) -> list[Score]:
     """Score each probe under its own edit. Without `decode`, a wrong answer ends at its error."""
+    edits = routed([probe.edit for probe in probes], [probe.query for probe in probes])
+    probes = [replace(probe, edit=edit) for probe, edit in zip(probes, edits, strict=True)]
     kind = BlankPasses if decoder.architecture.fills_blanks else CausalPasses
     by_weights: dict[Edit, list[Probe]] = {}
     for probe in dict.fromkeys(probes):

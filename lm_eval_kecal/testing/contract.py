@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from lm_eval_kecal.architectures import Architecture
-from lm_eval_kecal.edit import NO_EDIT, Edit, applied
+from lm_eval_kecal.edit import NO_EDIT, Edit, applied, routed
 from lm_eval_kecal.editors import editor_type, make_editor
 from lm_eval_kecal.facts import Fact
 from lm_eval_kecal.scoring import Probe, score
@@ -89,8 +89,9 @@ class EditorContract:
     def test_scores_are_those_of_stock_transformers_with_merged_weights(self, case: Case) -> None:
         expected = []
         for probe in case.probes:
-            model = plain.merged(case.model, probe.edit)
-            text = "".join(probe.edit.demonstrations) + probe.edit.prefix + probe.query
+            edit = plain.answering(probe.edit, probe.query)
+            model = plain.merged(case.model, edit)
+            text = "".join(edit.demonstrations) + edit.prefix + probe.query
             context, answer = plain.split(case.tokenizer, text, probe.answer)
             expected.append(plain.loglikelihood(model, case.tokenizer, text, probe.answer))
             expected += plain.greedy(model, context, len(answer))[1]
@@ -98,12 +99,12 @@ class EditorContract:
 
     @pytest.mark.parametrize("side", ["left", "right"])
     def test_the_overlay_on_padded_rows_equals_merged_weights(self, case: Case, side: str) -> None:
-        tokenizer, edits = case.tokenizer, [*case.edits[:-1], NO_EDIT]
+        tokenizer, texts = case.tokenizer, [fact.prompt for fact in FACTS]
+        edits = routed([*case.edits[:-1], NO_EDIT], texts)
         if edits[0].weights:
             with pytest.raises(ValueError, match="shares a batch"), applied(case.model, edits):
                 pass
             edits = edits[:1] * len(edits)
-        texts = [fact.prompt for fact in FACTS]
         batch = tokenizer(texts, padding=True, padding_side=side, return_tensors="pt")
         inputs, kept = [tokenizer.encode(text) for text in texts], batch.attention_mask.bool()
         more = {"position_ids": (batch.attention_mask.cumsum(-1) - 1).clamp(min=0)}
@@ -157,5 +158,6 @@ class EditorContract:
         half = copy.copy(case)
         half.model = copy.deepcopy(case.model).to(dtype)
         edits = half.fit(FACTS[:2])
-        assert all(d.values.isfinite().all() for edit in edits for d in edit.deltas.values())
+        answering = routed(edits, [fact.prompt for fact in FACTS[:2]])
+        assert all(d.values.isfinite().all() for edit in answering for d in edit.deltas.values())
         assert torch.tensor(half.numbers(probes(FACTS[:2], edits))).isfinite().all()

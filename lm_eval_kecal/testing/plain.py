@@ -10,7 +10,12 @@ from transformers.pytorch_utils import Conv1D
 from lm_eval_kecal.edit import Edit, Slots
 
 
+def answering(edit: Edit, query: str) -> Edit:
+    return edit.router([query])[0] if edit.router else edit
+
+
 def merged(model: Any, edit: Edit) -> Any:
+    assert not edit.router, "Merge the edit that `answering` gives."
     model = copy.deepcopy(model)
     for name, delta in edit.deltas.items():
         module = model.get_submodule(name)
