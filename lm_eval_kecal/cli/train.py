@@ -10,7 +10,12 @@ from lm_eval_kecal.errors import InputError, unknown
 from lm_eval_kecal.facts.sources import DEFAULT
 
 # With the model arguments that each has unless told otherwise.
-TRAINED: dict[str, dict[str, Any]] = {"mend": {"facts": DEFAULT}, "calinet": {"mode": "batch"}}
+TRAINED: dict[str, dict[str, Any]] = {
+    "mend": {"facts": DEFAULT},
+    "instructedit": {"facts": DEFAULT},
+    "serac": {"facts": DEFAULT},
+    "calinet": {"mode": "batch"},
+}
 
 
 def train(
