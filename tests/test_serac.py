@@ -176,7 +176,7 @@ def test_edits_may_share_a_delta(chosen):
 
 def test_training_teaches_the_adapter_whatever_the_batch_size():
     def loglikelihood(steps, **options):
-        own = SeracSettings(steps=steps or 1, examples=4, lr=0.02)
+        own = SeracSettings(steps=steps or 1, examples=4, blocks=4, lr=0.02)
         with tiny.decoder(**options) as decoder:
             adapter = train_adapter(decoder, TRAINING[:2], wordings(), own) if steps else {}
             probes = [

@@ -19,7 +19,6 @@ from lm_eval_kecal.editors.serac.wordings import wordings
 from lm_eval_kecal.editors.stored import Stored
 from lm_eval_kecal.editors.trained import cached_file, check_unseen, copied
 from lm_eval_kecal.engine.decoder import Decoder
-from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.facts import Fact
 
 
@@ -34,11 +33,7 @@ class Serac(Editor[SeracSettings]):
             header = stored.Header.read(stored.FORMAT, self._path)
             settings = header.settings_for(self._path, settings, architecture)
         super().__init__(settings, architecture)
-        if settings.blocks > architecture.depth:
-            raise InputError(
-                f"editor.blocks={settings.blocks} is more than the model's {architecture.depth} "
-                "blocks. Lower it."
-            )
+        settings.blocks_in(architecture)  # Refuses too many before any weights load.
         self.needs_training_facts = self._path is None
         self._encoder: Encoder | None = None
         self._used: dict[str, Any] | None = None

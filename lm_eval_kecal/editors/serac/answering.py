@@ -31,9 +31,10 @@ def answering(fact: Fact, adapter: Adapter) -> Edit:
     return Edit(adapter, prefix=f"{fact.prompt} {fact.target_new}\n")
 
 
-def matrices(decoder: Decoder, blocks: int) -> Iterator[tuple[str, int, int]]:
+def matrices(decoder: Decoder, settings: SeracSettings) -> Iterator[tuple[str, int, int]]:
     """The name, input width and output width of each linear module in the last blocks."""
-    within = {module for block in decoder.parts.blocks[-blocks:] for module in block.modules()}
+    blocks = decoder.parts.blocks[-settings.blocks_in(decoder.architecture) :]
+    within = {module for block in blocks for module in block.modules()}
     for name, module in decoder.model.named_modules():
         if module in within and isinstance(module, Conv1D):
             yield name, module.nx, module.nf
@@ -49,7 +50,7 @@ def train_adapter(
 ) -> Adapter:
     chance, generator = random.Random(settings.seed), torch.Generator().manual_seed(settings.seed)
     adapter = {}
-    for name, inputs, outputs in matrices(decoder, settings.blocks):
+    for name, inputs, outputs in matrices(decoder, settings):
         keys = torch.randn(settings.rank, inputs, generator=generator) / inputs**0.5
         sides = keys, torch.zeros(settings.rank, outputs)
         adapter[name] = LowRank(*(side.to(decoder.device).requires_grad_() for side in sides))

@@ -62,7 +62,7 @@ class Trained:
         heads, adapter = Heads(encoder.width).requires_grad_(False), {}
         try:
             heads.load_state_dict(parts["scope"])
-            for name, inputs, outputs in matrices(decoder, header.settings.blocks):
+            for name, inputs, outputs in matrices(decoder, header.settings):
                 sides = (
                     parts["keys"][name].view(rank, inputs),
                     parts["values"][name].view(rank, outputs),
