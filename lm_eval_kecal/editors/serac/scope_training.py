@@ -125,8 +125,8 @@ def _fit_relation(
     chance: random.Random,
 ) -> None:
     """The first embeddings are of wordings, which `relations` labels. `pairs` are the facts'."""
-    groups = [{"params": [heads.metric]}, {"params": [heads.slope, heads.boundary], "lr": SCALE_LR}]
-    optimiser = torch.optim.Adam(groups, METRIC_LR)
+    optimiser = torch.optim.Adam([heads.metric], METRIC_LR)
+    optimiser.add_param_group({"params": [heads.slope, heads.boundary], "lr": SCALE_LR})
     schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, steps)
     labels = torch.tensor(relations)
     for _ in range(steps):
