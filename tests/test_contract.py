@@ -39,6 +39,15 @@ class TestMend(EditorContract):
     editor, settings = "mend", tiny.MEND
 
 
+class TestSerac(EditorContract):
+    editor, architectures = "serac", ("gpt2", "opt/350m", "mixtral")
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def editor_settings(cls, tiny_retriever):
+        return tiny.SERAC | {"retriever": tiny_retriever}
+
+
 class TestCaliNet(EditorContract):
     editor, settings = "calinet", tiny.CALINET
 

@@ -18,6 +18,7 @@ from lm_eval_kecal.editors.kn import KnowledgeNeurons
 from lm_eval_kecal.editors.memit import Memit
 from lm_eval_kecal.editors.mend import Mend
 from lm_eval_kecal.editors.rome import Rome
+from lm_eval_kecal.editors.serac import Serac
 from lm_eval_kecal.errors import InputError, unknown
 from lm_eval_kecal.plugins import Offers, Origin
 
@@ -32,6 +33,7 @@ EDITORS: dict[str, type[Editor[Any]]] = {
         FineTuning,
         Memit,
         KnowledgeNeurons,
+        Serac,
         EasyEdit,
     )
 }

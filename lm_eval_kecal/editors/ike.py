@@ -9,7 +9,7 @@ from pydantic import Field
 from lm_eval_kecal.architectures import Architecture
 from lm_eval_kecal.edit import Edit
 from lm_eval_kecal.editors.base import Editor, Settings
-from lm_eval_kecal.editors.retrieval import by_nearness
+from lm_eval_kecal.editors.retrieval import RETRIEVER, by_nearness
 from lm_eval_kecal.engine.decoder import Decoder
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.facts import Fact, Statement
@@ -24,7 +24,7 @@ class IkeSettings(Settings):
     copy_weight: float = Field(4, ge=0)
     update_weight: float = Field(12, ge=0)
     retain_weight: float = Field(16, ge=0)
-    retriever: str = "sentence-transformers/all-MiniLM-L6-v2"
+    retriever: str = RETRIEVER
 
 
 class Ike(Editor[IkeSettings]):

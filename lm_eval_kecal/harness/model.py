@@ -1,7 +1,7 @@
 """The model `edited-hf`."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 from torch import Tensor
 
-from lm_eval_kecal.edit import NO_EDIT, applied
+from lm_eval_kecal.edit import NO_EDIT, Edit, applied, routed
 from lm_eval_kecal.engine.blanks import decoder_for
 from lm_eval_kecal.engine.decoder import Decoder
 from lm_eval_kecal.engine.tokens import Tokenizer
@@ -186,25 +186,44 @@ class EditedLM(HFLM):
         self, method: str, requests: list[Instance], edited: bool, disable_tqdm: bool
     ) -> list[Any]:
         """What `hf`'s method of that name gives, under the joint edit or without it."""
-        with (
-            self._edited(requests) if edited else nullcontext(),
-            nullcontext() if method == "generate_until" else self._packed(),
-        ):
-            if method == "loglikelihood_rolling" and self._lead.tokens:
-                logger.warning(
-                    "The edit's text leaves perplexity %d tokens a window.", self.max_length
-                )
-            return getattr(super(), method)(requests, disable_tqdm)
+        own_method = getattr(super(), method)
+        rolling = method == "loglikelihood_rolling"
 
-    @contextmanager
-    def _edited(self, requests: list[Instance]) -> Iterator[None]:
-        """Within this, `hf`'s own code runs the model under the run's joint edit, if it has one."""
+        def stock(own: list[Instance]) -> list[Any]:
+            with nullcontext() if method == "generate_until" else self._packed():
+                if rolling and self._lead.tokens:
+                    logger.warning(
+                        "The edit's text leaves perplexity %d tokens a window.", self.max_length
+                    )
+                return own_method(own, disable_tqdm)
+
+        return self._under_edits(requests, stock, not rolling) if edited else stock(requests)
+
+    def _under_edits(
+        self,
+        requests: list[Instance],
+        stock: Callable[[list[Instance]], list[Any]],
+        with_contexts: bool = True,
+    ) -> list[Any]:
+        """What `hf`'s own code gives under the run's joint edit, if it has one."""
         self.check_tasks_without_facts(sorted({r.task_name or "A request" for r in requests}))
         if not self.experiment.is_joint:
-            yield
-            return
+            return stock(requests)
         with self.decoder() as decoder:
-            edit = self.experiment.joint_edit(decoder)
+            joint = self.experiment.joint_edit(decoder)
+        # A router never sees what is scored, and a text whose perplexity is asked is all scored.
+        contexts = [request.args[0] if with_contexts else "" for request in requests]
+        groups: dict[Edit, list[int]] = {}
+        for index, edit in enumerate(routed([joint] * len(requests), contexts)):
+            groups.setdefault(edit, []).append(index)
+        responses: dict[int, Any] = {}
+        for edit, indices in groups.items():
+            with self._edited(edit, decoder):
+                responses |= zip(indices, stock([requests[i] for i in indices]), strict=True)
+        return [responses[index] for index in range(len(requests))]
+
+    @contextmanager
+    def _edited(self, edit: Edit, decoder: Decoder) -> Iterator[None]:
         lead = Lead.of(edit, decoder)
         # `hf` cuts a long text on the left. With this window, it leaves room for the lead.
         window = decoder.max_length - len(lead.tokens)
