@@ -49,6 +49,9 @@ class Serac(Editor[SeracSettings]):
     ) -> Edit:
         return _holding(facts, self._trained_apart_from(facts, decoder, training))
 
+    def prepare(self, decoder: Decoder, training: Sequence[Fact]) -> None:
+        self.trained(decoder, training)
+
     def describe_training(self) -> dict[str, Any] | None:
         return self._used
 
