@@ -12,7 +12,8 @@ from lm_eval_kecal.cache import cache_folder, cache_key, making
 from lm_eval_kecal.edit import Edit
 from lm_eval_kecal.editors.base import Editor
 from lm_eval_kecal.editors.mend import easyedit, lessons, stored
-from lm_eval_kecal.editors.mend.factors import Site, read
+from lm_eval_kecal.editors.mend.factors import Cue, Site, read_cues
+from lm_eval_kecal.editors.mend.lessons import Course, Lesson
 from lm_eval_kecal.editors.mend.settings import MendSettings
 from lm_eval_kecal.editors.mend.training import Trainer
 from lm_eval_kecal.editors.stored import Stored
@@ -28,6 +29,8 @@ logger = logging.getLogger(__name__)
 
 class Mend(Editor[MendSettings]):
     name = "mend"
+    title: ClassVar[str] = "MEND"
+    header_type: ClassVar[type[stored.Header]] = stored.Header
     settings_type = MendSettings
     changes_weights = True
     edits_hold = "deltas"
@@ -40,7 +43,7 @@ class Mend(Editor[MendSettings]):
     def __init__(self, settings: MendSettings, architecture: Architecture) -> None:
         if settings.path is not None:
             path = Path(settings.path).expanduser()
-            header = stored.Header.read(stored.FORMAT, path)
+            header = self.header_type.read(self.header_type.kind, path)
             settings = header.settings_for(path, settings, architecture)
         super().__init__(settings, architecture)
         if settings.blocks >= architecture.depth:
@@ -57,12 +60,12 @@ class Mend(Editor[MendSettings]):
     def fit(
         self, decoder: Decoder, facts: Sequence[Fact], training: Sequence[Fact] = ()
     ) -> list[Edit]:
-        texts = [decoder.text(fact.prompt, fact.target_new) for fact in facts]
+        cues = [Cue.of(decoder, fact, self._instruction(fact)) for fact in facts]
         trained = self.trained(decoder, training)
         trained.check_unseen(facts)
         edits: list[Edit] = []
-        with progress_bar("Editing with MEND", len(facts)) as bar:
-            for passages in read(decoder, self.site, texts):
+        with progress_bar(f"Editing with {self.title}", len(facts)) as bar:
+            for passages in read_cues(decoder, self.site, cues):
                 edits += map(_kept, trained.network([passage.factors for passage in passages]))
                 bar.update(len(passages))
         return edits
@@ -91,24 +94,38 @@ class Mend(Editor[MendSettings]):
         # Comparing is quicker than loading, and sequential editing asks once a fact.
         made_for = (weakref.ref(decoder), decoder.fingerprint, tuple(training))
         if self._trained is None or self._made_for != made_for:
-            self._trained = stored.Trained.load(self._file(decoder, training), decoder)
+            path = self._file(decoder, training)
+            self._trained = stored.Trained.load(path, decoder, self.header_type)
             self._made_for = made_for
         return self._trained
+
+    def _instruction(self, fact: Fact) -> str | None:
+        """What stands before the fact when its gradient is read."""
+        return None
+
+    def _courses(self, training: Sequence[Fact]) -> list[Course]:
+        return [Course(*lessons.split(training, self.settings.max_facts, self.settings.seed))]
+
+    def _counts(self, courses: list[Course]) -> dict[str, int]:
+        return {
+            "training_facts": sum(len(course.learning) for course in courses),
+            "validation_facts": sum(len(course.validation) for course in courses),
+        }
 
     def _file(self, decoder: Decoder, training: Sequence[Fact]) -> Path:
         if self.settings.path is not None:
             return Path(self.settings.path).expanduser()
-        learning, validation = lessons.split(training, self.settings.max_facts, self.settings.seed)
-        path = self._cache_path(decoder, learning + validation)
+        courses = self._courses(training)
+        path = self._cache_path(decoder, _facts_of(courses))
         if not path.exists():
             with making(path):
                 if not path.exists():
-                    self._train(decoder, learning, validation, path)
+                    self._train(decoder, courses, path)
         return path
 
     def _cache_path(self, decoder: Decoder, training: Sequence[Fact]) -> Path:
         made_from = {
-            "format_version": stored.FORMAT.version,
+            "format_version": self.header_type.kind.version,
             "model": [decoder.fingerprint, decoder.precision, config_of(decoder.model)],
             "tokenizer": decoder.tokenizer.fingerprint(),
             "settings": self.settings.of_training(),
@@ -117,29 +134,42 @@ class Mend(Editor[MendSettings]):
                 for fact in training
             ],
         }
-        return cache_folder() / "editors" / f"mend-{cache_key(made_from)}.safetensors"
+        return cache_folder() / "editors" / f"{self.name}-{cache_key(made_from)}.safetensors"
 
-    def _train(
-        self, decoder: Decoder, learning: list[Fact], validation: list[Fact], path: Path
-    ) -> None:
+    def _train(self, decoder: Decoder, courses: list[Course], path: Path) -> None:
+        counts = self._counts(courses)
         logger.warning(
-            "Training MEND for %s on %d facts, once. Later runs load it from %s.",
+            "Training %s for %s on %d facts, once. Later runs load it from %s.",
+            self.title,
             decoder.name,
-            len(learning),
+            counts["training_facts"],
             path,
         )
-        prepared = lessons.prepare(decoder, self.site, learning + validation)
-        trainer = Trainer(
-            decoder, self.settings, prepared[: len(learning)], prepared[len(learning) :]
-        )
+        trainer = self._trainer(decoder, courses)
         checkpoint = path.with_suffix(".checkpoint")
-        state, figures = trainer.train(checkpoint)
-        counts = {"training_facts": len(learning), "validation_facts": len(validation)}
-        header = stored.Header.made_for(
+        state, figures = trainer.train(checkpoint, self.title)
+        header = self.header_type.made_for(
             decoder, settings=self.settings, shapes=trainer.network.shapes, figures=counts | figures
         )
-        stored.write(path, header, state, learning + validation)
+        stored.write(path, header, state, _facts_of(courses))
         checkpoint.unlink()
+
+    def _trainer(self, decoder: Decoder, courses: list[Course]) -> Trainer:
+        learning: list[Lesson] = []
+        validation: list[Lesson] = []
+        for course in courses:
+            prepared = lessons.prepare(decoder, self.site, course.facts, course.instruction)
+            learning += prepared[: len(course.learning)]
+            validation += prepared[len(course.learning) :]
+        weights = [1 / len(course.learning) for course in courses for _ in course.learning]
+        # Equal weights could round to other draws than none, and so train another editor.
+        return Trainer(
+            decoder, self.settings, learning, validation, weights if courses[1:] else None
+        )
+
+
+def _facts_of(courses: list[Course]) -> list[Fact]:
+    return [fact for course in courses for fact in course.facts]
 
 
 def _kept(edit: Edit) -> Edit:

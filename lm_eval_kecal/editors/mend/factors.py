@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from torch.nn.functional import cross_entropy
 from lm_eval_kecal.architectures import Architecture
 from lm_eval_kecal.engine.decoder import Decoder
 from lm_eval_kecal.engine.tokens import Text
+from lm_eval_kecal.facts import Fact
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,32 @@ class Passage:
     hidden: Tensor
     # By module, for the loss of the answer.
     factors: dict[str, Factors]
+
+
+class Cue(NamedTuple):
+    """The text whose gradient makes a fact's edit. Only its last `rows` tokens give factors."""
+
+    text: Text
+    rows: int
+
+    @classmethod
+    def of(cls, decoder: Decoder, fact: Fact, instruction: str | None = None) -> "Cue":
+        text = bare = decoder.text(fact.prompt, fact.target_new)
+        if instruction:
+            # After a space, the prompt's first word would be other tokens than in a query.
+            text = decoder.text(f"{instruction}\n{fact.prompt}", fact.target_new)
+        return cls(text, len(bare.tokens))
+
+    def cut(self, passage: Passage) -> Passage:
+        pairs = passage.factors.items()
+        factors = {name: Factors(*(x[-self.rows :] for x in pair)) for name, pair in pairs}
+        return replace(passage, factors=factors)
+
+
+def read_cues(decoder: Decoder, site: Site, cues: Sequence[Cue]) -> Iterator[list[Passage]]:
+    waiting = iter(cues)
+    for batch in read(decoder, site, [cue.text for cue in cues]):
+        yield [next(waiting).cut(passage) for passage in batch]
 
 
 def read(

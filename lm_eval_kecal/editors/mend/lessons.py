@@ -2,14 +2,15 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lm_eval_kecal.edit import Edit
-from lm_eval_kecal.editors.mend.factors import Factors, Passage, Site, read
+from lm_eval_kecal.editors.mend.factors import Cue, Factors, Passage, Site, read, read_cues
 from lm_eval_kecal.engine.decoder import Decoder
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.facts import Fact
@@ -37,6 +38,18 @@ class Example(NamedTuple):
     unrelated: Passage
 
 
+class Course(NamedTuple):
+    """The facts of one task. Training draws every course as often. MEND has only one."""
+
+    learning: list[Fact]
+    validation: list[Fact]
+    instruction: str | None = None
+
+    @property
+    def facts(self) -> list[Fact]:
+        return self.learning + self.validation
+
+
 def split(facts: Sequence[Fact], limit: int, seed: int) -> tuple[list[Fact], list[Fact]]:
     """Facts to learn from, and about a tenth to validate on. No subject is in both."""
     chosen = random.Random(seed).sample(list(map(_used, facts)), min(limit, len(facts)))
@@ -53,22 +66,27 @@ def split(facts: Sequence[Fact], limit: int, seed: int) -> tuple[list[Fact], lis
     )
 
 
-def prepare(decoder: Decoder, site: Site, facts: Sequence[Fact]) -> list[Lesson]:
-    own = [decoder.text(fact.prompt, fact.target_new) for fact in facts]
+def prepare(
+    decoder: Decoder, site: Site, facts: Sequence[Fact], instruction: str | None = None
+) -> list[Lesson]:
+    """An instruction stands before the text that gives the factors, and before no other."""
+    cues = [Cue.of(decoder, fact, instruction) for fact in facts]
+    bare = [Cue.of(decoder, fact).text for fact in facts] if instruction else []
     rewordings = [
         [decoder.text(prompt, fact.target_new) for prompt in fact.paraphrases] for fact in facts
     ]
     unrelated = [[decoder.text(*probe) for probe in f.unrelated] for f in facts]
-    others = [text for texts in (*rewordings, *unrelated) for text in texts]
+    others = [text for texts in (bare, *rewordings, *unrelated) for text in texts]
     passages: list[Passage] = []
-    with progress_bar("Reading training facts", len(own) + len(others), "text") as bar:
-        for texts, with_factors in ((own, True), (others, False)):
-            for batch in read(decoder, site, texts, with_factors):
-                passages += map(_kept, batch)
-                bar.update(len(batch))
-    rest = iter(passages[len(facts) :])
+    with progress_bar("Reading training facts", len(cues) + len(others), "text") as bar:
+        for batch in chain(read_cues(decoder, site, cues), read(decoder, site, others, False)):
+            passages += map(_kept, batch)
+            bar.update(len(batch))
+    own, rest = passages[: len(facts)], iter(passages[len(facts) :])
+    if instruction:
+        own = [replace(next(rest), factors=cued.factors) for cued in own]
     reworded, apart = ([[next(rest) for _ in row] for row in x] for x in (rewordings, unrelated))
-    return list(map(Lesson, (f.subject.casefold() for f in facts), passages, reworded, apart))
+    return list(map(Lesson, (f.subject.casefold() for f in facts), own, reworded, apart))
 
 
 def _used(fact: Fact) -> Fact:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from pydantic import PositiveInt
@@ -23,6 +23,7 @@ FORMAT = TensorFormat("MEND editor", 1)
 
 
 class Header(ModelHeader):
+    kind: ClassVar[TensorFormat] = FORMAT
     settings: MendSettings
     shapes: dict[str, tuple[PositiveInt, PositiveInt]]
     figures: dict[str, int | float]
@@ -31,7 +32,7 @@ class Header(ModelHeader):
 def write(path: Path, header: Header, state: Mapping[str, Tensor], facts: Sequence[Fact]) -> None:
     # Hashes: enough to know a training fact again, without handing out its text.
     seen = torch.tensor(sorted({hashed(mark) for fact in facts for mark in wordings_seen(fact)}))
-    FORMAT.write(path, {"network": state, "training": {"seen": seen}}, header.model_dump())
+    header.kind.write(path, {"network": state, "training": {"seen": seen}}, header.model_dump())
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,10 @@ class Trained:
     seen: frozenset[int]
 
     @classmethod
-    def load(cls, path: Path, decoder: Decoder) -> "Trained":
-        header = Header.read(FORMAT, path)
+    def load(cls, path: Path, decoder: Decoder, header_type: type[Header] = Header) -> "Trained":
+        header = header_type.read(header_type.kind, path)
         header.check_model(path, decoder)
-        parts = FORMAT.tensors(path)
+        parts = header.kind.tensors(path)
         with torch.device("meta"):
             network = Hypernetwork(header.shapes, header.settings.rank)
         try:

@@ -34,8 +34,11 @@ class Trainer:
         settings: MendSettings,
         lessons: Sequence[Lesson],
         validation: Sequence[Lesson],
+        weights: Sequence[float] | None = None,
     ) -> None:
+        """`weights` say how often each of the lessons is drawn. Without them, all are alike."""
         self.decoder, self.settings, self.lessons = decoder, settings, lessons
+        self.weights = weights
         self.site = Site(decoder.architecture, settings.blocks)
         chance = random.Random(settings.seed)
         self.validation = [draw(lesson, validation, chance) for lesson in [*validation] * 2]
@@ -51,12 +54,14 @@ class Trainer:
         self.best: dict[str, Tensor] = {}
         self.best_figures: dict[str, Any] = {}
 
-    def train(self, checkpoint: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    def train(
+        self, checkpoint: Path, title: str = "MEND"
+    ) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """The best state and its figures. Goes on from `checkpoint`, as if never stopped."""
         settings = self.settings
         if checkpoint.exists():
             self._resume(checkpoint)
-        with progress_bar("Training MEND", settings.steps, "step", self.steps_done) as bar:
+        with progress_bar(f"Training {title}", settings.steps, "step", self.steps_done) as bar:
             while self.steps_done < settings.steps and not self._stalled():
                 self.step()
                 bar.update()
@@ -71,7 +76,7 @@ class Trainer:
         settings = self.settings
         # Seeded by the step, so a checkpoint needs no random state.
         chance = random.Random(f"{settings.seed} {self.steps_done}")
-        chosen = chance.choices(self.lessons, k=settings.examples)
+        chosen = chance.choices(self.lessons, self.weights, k=settings.examples)
         with torch.enable_grad():
             loss = self._total(self._losses([draw(one, self.lessons, chance) for one in chosen]))
             (loss * LOSS_SCALE).backward()
