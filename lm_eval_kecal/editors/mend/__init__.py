@@ -31,7 +31,7 @@ class Mend(Editor[MendSettings]):
     name = "mend"
     title: ClassVar[str] = "MEND"
     header_type: ClassVar[type[stored.Header]] = stored.Header
-    settings_type = MendSettings
+    settings_type: ClassVar[type[MendSettings]] = MendSettings
     changes_weights = True
     edits_hold = "deltas"
     # An edit has a row for each token in each matrix: 1 MB on GPT-2, and 6 MB on a 7B model.
