@@ -123,6 +123,7 @@ class Experiment:
         return self._train_sets[under_test]
 
     def _training_for_editor(self, under_test: FactSet) -> Sequence[Fact]:
+        self.editor.hold_apart(under_test)
         return self.training(under_test) if self.editor.needs_training_facts else ()
 
     def describe(self, under_test: FactSet | None, with_training: bool = False) -> dict[str, Any]:

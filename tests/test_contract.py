@@ -48,6 +48,11 @@ class TestSerac(EditorContract):
         return tiny.SERAC | {"retriever": tiny_retriever}
 
 
+class TestInstructEdit(EditorContract):
+    editor, settings = "instructedit", tiny.MEND | {"max_facts": 24}
+    architectures = ("gpt2", "opt/350m", "llama")
+
+
 class TestCaliNet(EditorContract):
     editor, settings = "calinet", tiny.CALINET
 

@@ -14,6 +14,7 @@ from lm_eval_kecal.editors.easyedit import EasyEdit
 from lm_eval_kecal.editors.ft import FineTuning
 from lm_eval_kecal.editors.hparams import read_hparams
 from lm_eval_kecal.editors.ike import Ike
+from lm_eval_kecal.editors.instructedit import InstructEdit
 from lm_eval_kecal.editors.kn import KnowledgeNeurons
 from lm_eval_kecal.editors.memit import Memit
 from lm_eval_kecal.editors.mend import Mend
@@ -34,6 +35,7 @@ EDITORS: dict[str, type[Editor[Any]]] = {
         Memit,
         KnowledgeNeurons,
         Serac,
+        InstructEdit,
         EasyEdit,
     )
 }

@@ -13,7 +13,7 @@ from lm_eval_kecal.edit import NO_EDIT, Edit, combined
 from lm_eval_kecal.editors.stored import Stored
 from lm_eval_kecal.engine.decoder import Decoder
 from lm_eval_kecal.errors import InputError, unknown
-from lm_eval_kecal.facts import Fact
+from lm_eval_kecal.facts import Fact, FactSet
 from lm_eval_kecal.facts.prose import Prose
 from lm_eval_kecal.plugins import Origin
 from lm_eval_kecal.progress import in_parts
@@ -122,6 +122,9 @@ class Editor(ABC, Generic[OwnSettings]):
                 )
             joint = combined([joint, *edits], decoder.device)
         return joint
+
+    def hold_apart(self, under_test: FactSet) -> None:
+        """Told before it fits some of these, for an editor with training facts of its own."""
 
     def prepare(self, decoder: Decoder, training: Sequence[Fact]) -> None:
         """Before many facts go into one model: what `fit` must learn from the base model."""

@@ -41,7 +41,16 @@ def load_train_facts(source: str | None, under_test: FactSet) -> FactSet:
     if source is None:
         source = "demo" if under_test.name == DEMO_TRIPLES else under_test.name
         source = source if _has_training_split(source, plugins) else DEFAULT
-    elif source in (*NAMES, *plugins.names) and not _has_training_split(source, plugins):
+    return _training_split(source, plugins)
+
+
+def load_training_split(source: str) -> FactSet:
+    """That of a named data set, or all facts of a file."""
+    return _training_split(source, _data_sets())
+
+
+def _training_split(source: str, plugins: Offers[Any]) -> FactSet:
+    if source in (*NAMES, *plugins.names) and not _has_training_split(source, plugins):
         raise InputError(f"{source} has no training split. Give train_facts=counterfact or a file.")
     return _load(source, "train", plugins)
 
