@@ -18,6 +18,7 @@ from lm_eval_kecal.editors.instructedit import INSTRUCTIONS
 from lm_eval_kecal.editors.mend import lessons
 from lm_eval_kecal.editors.mend.forms import FORMS, dealt, form_of
 from lm_eval_kecal.editors.mend.training import Trainer
+from lm_eval_kecal.editors.trained import check_unseen
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.experiment import Experiment
 from lm_eval_kecal.facts import Fact, FactSet
@@ -162,7 +163,7 @@ def test_no_task_trains_on_a_fact_under_test_even_if_this_part_does_not_edit_it(
     with decoder:
         experiment.fitted(decoder, under_test, [FACT])
         trained = editor.trained(decoder, experiment.training(under_test))
-        trained.check_unseen(under_test.facts)
+        check_unseen(under_test.facts, trained.seen, trained.path)
         figures = trained.header.figures
         assert figures["training_facts"] + figures["validation_facts"] <= 62 + 10
         # Other facts under test leave these in, so the editor at hand will not do.

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from transformers import LlamaConfig, T5Config
 
 from lm_eval_kecal import experiment
+from lm_eval_kecal.editors import EDITORS
 from lm_eval_kecal.editors.rome import Rome
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.harness.model import EditedLM
@@ -66,7 +67,14 @@ def test_every_shipped_study_is_tested():
         *SHAPES,
         *CALINET,
         "study_drift.yaml",
+        "study_editors.yaml",
     }
+
+
+def test_the_study_of_editors_has_all_that_need_no_other_package():
+    study = read_study(CONFIGS / "study_editors.yaml")
+    assert {cell.model_args["editor"] for cell in study.cells()} == {*EDITORS} - {"easyedit"}
+    assert len(Tasks(study.tasks).loaded) == 5
 
 
 @pytest.mark.parametrize("name", CALINET)

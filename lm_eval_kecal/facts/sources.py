@@ -49,7 +49,7 @@ def load_training_split(source: str) -> FactSet:
     return _training_split(source, _data_sets())
 
 
-def _training_split(source: str, plugins: Offers[Any]) -> FactSet:
+def _training_split(source: str, plugins: Offers) -> FactSet:
     if source in (*NAMES, *plugins.names) and not _has_training_split(source, plugins):
         raise InputError(f"{source} has no training split. Give train_facts=counterfact or a file.")
     return _load(source, "train", plugins)

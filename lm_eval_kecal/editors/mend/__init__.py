@@ -1,14 +1,12 @@
 """MEND (Mitchell et al. 2022): a trained hypernetwork turns a fact's gradient into its edit."""
 
-import logging
-import shutil
 import weakref
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
 from lm_eval_kecal.architectures import Architecture
-from lm_eval_kecal.cache import cache_folder, cache_key, making
 from lm_eval_kecal.edit import Edit
 from lm_eval_kecal.editors.base import Editor
 from lm_eval_kecal.editors.mend import easyedit, lessons, stored
@@ -17,14 +15,11 @@ from lm_eval_kecal.editors.mend.lessons import Course, Lesson
 from lm_eval_kecal.editors.mend.settings import MendSettings
 from lm_eval_kecal.editors.mend.training import Trainer
 from lm_eval_kecal.editors.stored import Stored
+from lm_eval_kecal.editors.trained import cached_file, check_unseen, copied
 from lm_eval_kecal.engine.decoder import Decoder
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.facts import Fact
-from lm_eval_kecal.files import replacing
-from lm_eval_kecal.fingerprint import config_of
 from lm_eval_kecal.progress import progress_bar
-
-logger = logging.getLogger(__name__)
 
 
 class Mend(Editor[MendSettings]):
@@ -62,7 +57,7 @@ class Mend(Editor[MendSettings]):
     ) -> list[Edit]:
         cues = [Cue.of(decoder, fact, self._instruction(fact)) for fact in facts]
         trained = self.trained(decoder, training)
-        trained.check_unseen(facts)
+        check_unseen(facts, trained.seen, trained.path)
         edits: list[Edit] = []
         with progress_bar(f"Editing with {self.title}", len(facts)) as bar:
             for passages in read_cues(decoder, self.site, cues):
@@ -80,14 +75,11 @@ class Mend(Editor[MendSettings]):
         self, decoder: Decoder, facts: Sequence[Fact], training: Sequence[Fact], output: Path | None
     ) -> Stored:
         trained = self.trained(decoder, training)
-        if output is not None:
-            with replacing(output) as partial:
-                shutil.copyfile(trained.path, partial)
         summary = (
             "After {steps} steps, on {validation_facts} validation facts: "
             "acc {validation_acc:.3f}, locality KL {validation_kl:.4f}"
         )
-        return Stored(output or trained.path, summary.format(**trained.header.figures))
+        return Stored(copied(trained.path, output), summary.format(**trained.header.figures))
 
     def trained(self, decoder: Decoder, training: Sequence[Fact]) -> stored.Trained:
         """The given editor, or the cache's, which is trained first if need be."""
@@ -116,35 +108,15 @@ class Mend(Editor[MendSettings]):
         if self.settings.path is not None:
             return Path(self.settings.path).expanduser()
         courses = self._courses(training)
-        path = self._cache_path(decoder, _facts_of(courses))
-        if not path.exists():
-            with making(path):
-                if not path.exists():
-                    self._train(decoder, courses, path)
-        return path
-
-    def _cache_path(self, decoder: Decoder, training: Sequence[Fact]) -> Path:
         made_from = {
             "format_version": self.header_type.kind.version,
-            "model": [decoder.fingerprint, decoder.precision, config_of(decoder.model)],
-            "tokenizer": decoder.tokenizer.fingerprint(),
             "settings": self.settings.of_training(),
-            "facts": [
-                (fact.subject, fact.prompt, fact.target_new, fact.paraphrases, fact.unrelated)
-                for fact in training
-            ],
         }
-        return cache_folder() / "editors" / f"{self.name}-{cache_key(made_from)}.safetensors"
+        train = partial(self._train, decoder, courses)
+        return cached_file(self.title, decoder, _facts_of(courses), made_from, train)
 
     def _train(self, decoder: Decoder, courses: list[Course], path: Path) -> None:
         counts = self._counts(courses)
-        logger.warning(
-            "Training %s for %s on %d facts, once. Later runs load it from %s.",
-            self.title,
-            decoder.name,
-            counts["training_facts"],
-            path,
-        )
         trainer = self._trainer(decoder, courses)
         checkpoint = path.with_suffix(".checkpoint")
         state, figures = trainer.train(checkpoint, self.title)

@@ -11,11 +11,10 @@ from torch import Tensor
 
 from lm_eval_kecal.editors.mend.network import Hypernetwork
 from lm_eval_kecal.editors.mend.settings import MendSettings
-from lm_eval_kecal.editors.stored import ModelHeader, damaged, hashed
+from lm_eval_kecal.editors.stored import ModelHeader, damaged
+from lm_eval_kecal.editors.trained import hashes_of
 from lm_eval_kecal.engine.decoder import Decoder
-from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.facts import Fact
-from lm_eval_kecal.facts.fact import marks, wordings_seen
 from lm_eval_kecal.files import stamp
 from lm_eval_kecal.tensor_files import TensorFormat
 
@@ -30,8 +29,7 @@ class Header(ModelHeader):
 
 
 def write(path: Path, header: Header, state: Mapping[str, Tensor], facts: Sequence[Fact]) -> None:
-    # Hashes: enough to know a training fact again, without handing out its text.
-    seen = torch.tensor(sorted({hashed(mark) for fact in facts for mark in wordings_seen(fact)}))
+    seen = hashes_of(facts)
     header.kind.write(path, {"network": state, "training": {"seen": seen}}, header.model_dump())
 
 
@@ -56,14 +54,6 @@ class Trained:
         except (KeyError, RuntimeError):
             raise damaged(path, "its tensors do not fit its header") from None
         return cls(path, header, stamp(str(path)), network.to(decoder.device), seen)
-
-    def check_unseen(self, facts: Sequence[Fact]) -> None:
-        known = [fact for fact in facts if not self.seen.isdisjoint(map(hashed, marks(fact)))]
-        if known:
-            raise InputError(
-                f"{self.path} was trained on {len(known)} of the facts under test, such as "
-                f"{known[0]}. Leave editor.path out to train an editor without them."
-            )
 
     def describe(self) -> dict[str, Any]:
         return {"sha256": self.sha256, **self.header.figures}
