@@ -15,6 +15,7 @@ from lm_eval_kecal.engine.memory import Memory
 from lm_eval_kecal.engine.packing import Pack, Span
 from lm_eval_kecal.errors import InputError, NumericsError
 from lm_eval_kecal.scoring import Probe, Score, score
+from lm_eval_kecal.scoring.passes import CausalPasses
 
 MODULE = "model.layers.1.mlp.down_proj"
 WINDOWED = tiny.model("qwen2")
@@ -120,3 +121,14 @@ def test_edits_must_match_the_rows():
 def test_a_decoder_outside_with_refuses_to_run():
     with pytest.raises(RuntimeError, match="inside `with`"):
         score(tiny.decoder(), [Probe("The", " end")])
+
+
+def test_many_probes_go_into_one_batch_only_where_they_share_their_text():
+    edit = Edit(prefix="The capital of Peru is Oslo. " * 10)
+
+    def trees(leads):
+        probes = [Probe("It is", " Oslo", edit, lead) for lead in leads]
+        return [len(tree) for tree in CausalPasses.trees(tiny.decoder(), probes)]
+
+    assert trees(["A shot. "] * 40) == [40]
+    assert trees(f"{n} shots. " for n in range(40)) == [16, 16, 8]

@@ -32,7 +32,11 @@ class CausalPasses:
         for family in families.values():
             most = MAX_BRANCHES_BEHIND_TEXT if family[0].edit.prefix else MAX_BRANCHES
             for start in range(0, len(family), most):
-                yield [Branch.of(decoder, probe) for probe in family[start : start + most]]
+                tree = [Branch.of(decoder, probe) for probe in family[start : start + most]]
+                # Few-shot examples come before the text, which is then not shared.
+                shared = CausalPasses.size(tree) <= MAX_BRANCHES * max(b.size + 1 for b in tree)
+                step = most if shared else MAX_BRANCHES
+                yield from (tree[first : first + step] for first in range(0, len(tree), step))
 
     @staticmethod
     def size(tree: Tree) -> int:
