@@ -1,5 +1,6 @@
 """SERAC: which prompts are in scope, who answers them, and the trained editor's file."""
 
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,7 +26,8 @@ from lm_eval_kecal.editors.serac.scope_training import train_heads
 from lm_eval_kecal.editors.serac.settings import SeracSettings
 from lm_eval_kecal.editors.serac.wordings import wordings
 from lm_eval_kecal.errors import InputError
-from lm_eval_kecal.facts import Fact, demo_prose, load_train_facts
+from lm_eval_kecal.facts import Fact, demo_prose, load_facts, load_train_facts
+from lm_eval_kecal.facts.triples import _core
 from lm_eval_kecal.joint import joint_edit
 from lm_eval_kecal.scoring import Probe, score
 
@@ -88,7 +90,7 @@ def test_it_tells_rewordings_from_other_relations_and_other_subjects(knowedit):
         "The name of the father of Ada M. Quill is": 0,
         "In which town was Ada Quill born?": 1,
         "The capital of Peru is Lima\n\nAda Quill's birthplace is": 1,
-        "1990 Harbour Cup was succeeded by": 2,
+        "1990 Harbour Cup had as its successor": 2,
         "The name of the mother of Ada Quill is": None,
         "The place of death of Ada Quill is": None,
         "The place of birth of Ada Quill, which is not Oslo, is": None,
@@ -266,6 +268,8 @@ def test_it_trains_again_only_for_other_settings_facts_or_retriever(
     retriever.embeddings.word_embeddings.weight.data += 1
     retriever.save_pretrained(tmp_path / "retriever")
     assert len(files_after()) == 4
+    # A short window leaves long examples out of the training.
+    assert len(files_after(max_length=64)) == 5
     with pytest.raises(InputError, match="trained with other weights in"):
         fit({"path": str(*first)})
 
@@ -293,7 +297,7 @@ def test_bad_settings_and_training_facts_are_refused(settings, tmp_path):
     with pytest.raises(InputError, match="Cannot load the retriever"):
         fit(settings | {"retriever": str(tmp_path)})
     with pytest.raises(InputError, match="window of 6 tokens"):
-        fit(settings | {"seed": 2}, max_length=6)
+        fit(settings, max_length=6)
 
 
 def test_a_file_of_format_1_still_opens(tiny_retriever, tmp_path, monkeypatch):
@@ -305,3 +309,58 @@ def test_a_file_of_format_1_still_opens(tiny_retriever, tmp_path, monkeypatch):
     own, reworded, other = routed(fit({"path": str(path)}, [fact]) * 3, queries)
     assert (reworded, other) == (own, NO_EDIT)
     assert len(own.deltas) == 14
+
+
+def test_it_learns_no_wording_that_a_data_set_tests_with(knowedit, pararel):
+    def template(fact, prompt):
+        return _core(prompt.replace(fact.subject, "{}"))
+
+    facts = [fact for name in ("counterfact", "zsre") for fact in load_facts(name).facts]
+    tested = {template(fact, prompt) for fact in facts for prompt in fact.paraphrases}
+    relations = {fact.relation for fact in load_facts(str(pararel)).facts}
+    tested |= {_core(one) for relation in relations for one in relation.test}
+    # The training split's own prompts are every trained editor's to learn from.
+    tested -= {template(f, f.prompt) for f in load_train_facts("counterfact", tiny.DEMO).facts}
+    assert [one for own in wordings() for one in own if _core(one) in tested] == []
+
+
+CHAT_TEMPLATES = [
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}",
+    "<s>{% for m in messages %}{% if m.role == 'user' %}[INST] {{ m.content }} [/INST]"
+    "{% else %} {{ m.content }}</s>{% endif %}{% endfor %}",
+]
+
+
+@pytest.mark.parametrize(
+    ("template", "options"),
+    [
+        (CHAT_TEMPLATES[0], {"apply_chat_template": True, "system_instruction": "Be brief."}),
+        (CHAT_TEMPLATES[0], {"apply_chat_template": True, "num_fewshot": 2}),
+        (CHAT_TEMPLATES[1], {"apply_chat_template": True}),
+        (CHAT_TEMPLATES[1], {"apply_chat_template": True, "num_fewshot": 2}),
+        (CHAT_TEMPLATES[1], {}),
+    ],
+)
+def test_a_chat_is_routed_by_its_last_question(
+    evaluate, model_args, monkeypatch, template, options
+):
+    asked = []
+    monkeypatch.setattr(Memory, "recall", lambda _, own: asked.extend(own) or [None] * len(own))
+    tokenizer = deepcopy(TOKENIZER)
+    tokenizer.chat_template = template
+    own = model_args | {"mode": "batch", "pretrained": tiny.model(), "tokenizer": tokenizer}
+    evaluate(own, tasks=[stock_tasks.task(fewshot_split="test")], limit=2, **options)
+    assert asked == [row["question"] for row in stock_tasks.QUESTIONS[:2]]
+
+
+def test_the_model_is_set_up_once_however_many_facts_answer(evaluate, model_args, monkeypatch):
+    def set_ups(count):
+        calls = []
+        monkeypatch.setattr(
+            "lm_eval_kecal.engine.decoder.faster_forwards", lambda _: calls.append(1) or {}
+        )
+        evaluate(model_args | {"mode": "batch"}, tasks=[stock_tasks.task()], limit=count)
+        return len(calls)
+
+    assert set_ups(6) == set_ups(2)

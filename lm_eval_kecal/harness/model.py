@@ -25,6 +25,7 @@ from lm_eval_kecal.harness.bases import (
     keep_differentiable,
     split_quantisation,
 )
+from lm_eval_kecal.harness.chats import last_questions
 from lm_eval_kecal.harness.choice_tasks import ComparedResponse
 from lm_eval_kecal.harness.lead import Lead
 from lm_eval_kecal.harness.patches import DEFAULT_PRETRAINED
@@ -197,13 +198,10 @@ class EditedLM(HFLM):
                     )
                 return own_method(own, disable_tqdm)
 
-        return self._under_edits(requests, stock, not rolling) if edited else stock(requests)
+        return self._under_edits(method, requests, stock) if edited else stock(requests)
 
     def _under_edits(
-        self,
-        requests: list[Instance],
-        stock: Callable[[list[Instance]], list[Any]],
-        with_contexts: bool = True,
+        self, method: str, requests: list[Instance], stock: Callable[[list[Instance]], list[Any]]
     ) -> list[Any]:
         """What `hf`'s own code gives under the run's joint edit, if it has one."""
         self.check_tasks_without_facts(sorted({r.task_name or "A request" for r in requests}))
@@ -212,14 +210,18 @@ class EditedLM(HFLM):
         with self.decoder() as decoder:
             joint = self.experiment.joint_edit(decoder)
         # A router never sees what is scored, and a text whose perplexity is asked is all scored.
-        contexts = [request.args[0] if with_contexts else "" for request in requests]
+        contexts = ["" if method == "loglikelihood_rolling" else r.args[0] for r in requests]
+        if joint.router and self.tokenizer.chat_template:
+            contexts = last_questions(contexts, self.apply_chat_template)
         groups: dict[Edit, list[int]] = {}
         for index, edit in enumerate(routed([joint] * len(requests), contexts)):
             groups.setdefault(edit, []).append(index)
         responses: dict[int, Any] = {}
-        for edit, indices in groups.items():
-            with self._edited(edit, decoder):
-                responses |= zip(indices, stock([requests[i] for i in indices]), strict=True)
+        # One decoder for all of a router's edits: each new one would pack the weights again.
+        with self._packed() if len(groups) > 1 and method != "generate_until" else nullcontext():
+            for edit, indices in groups.items():
+                with self._edited(edit, decoder):
+                    responses |= zip(indices, stock([requests[i] for i in indices]), strict=True)
         return [responses[index] for index in range(len(requests))]
 
     @contextmanager
@@ -236,7 +238,7 @@ class EditedLM(HFLM):
     @contextmanager
     def _packed(self) -> Iterator[None]:
         """Within this, `hf`'s loglikelihoods come from our decoder, if it can run the model."""
-        if self._adapter_acts_outside() or self.backend != "causal":
+        if self._decoder or self._adapter_acts_outside() or self.backend != "causal":
             yield
             return
         with self.decoder() as decoder, overridden(self, _decoder=decoder):

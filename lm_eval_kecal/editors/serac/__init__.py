@@ -84,6 +84,8 @@ class Serac(Editor[SeracSettings]):
             "settings": self.settings.model_dump(mode="json"),
             "retriever": encoder.fingerprint,
             "wordings": wordings(),
+            # Examples that it does not hold are left out.
+            "window": decoder.max_length,
         }
         train = partial(self._train, decoder, encoder, learning, validation)
         return cached_file("SERAC", decoder, learning + validation, made_from, train)

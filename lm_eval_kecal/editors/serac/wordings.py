@@ -19,10 +19,10 @@ def wordings() -> tuple[tuple[str, ...], ...]:
         named = (form.replace("NOUN", noun) for noun in words["nouns"] for form in own["patterns"])
         relations |= dict.fromkeys([*named, *words["phrases"]], name)
     for name in trex:
-        # Not those that trex_cka may hold out.
         for template in triples.relation(name, ()).training:
             relations.setdefault(template, name)
     templates: dict[str, list[str]] = {}
     for template, name in relations.items():
-        templates.setdefault(name, []).append(template)
+        if template not in own["held_out"]:
+            templates.setdefault(name, []).append(template)
     return tuple(map(tuple, templates.values()))
