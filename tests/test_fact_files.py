@@ -118,6 +118,20 @@ def test_any_texts_come_back_from_a_table(read, texts, separator, quoting):
     assert read(".csv", content) == tuple(Fact(*row) for row in rows)
 
 
+@pytest.mark.parametrize("note", ["Checked.\nBy us", "Sources:\nA, B, C, D, E, F", "Checked\n"])
+def test_a_line_break_in_a_cell_is_no_open_quote(read, note):
+    rows = [[*HEADER[:3], "Note", "Who", "When"], [*PERU[:3], note, "Kim", "May"]]
+    assert read(".csv", delimited(rows)) == (Fact(*PERU[:3]),)
+
+
+def test_tuples_from_pandas_are_lists_and_lookalikes_stay_text(read):
+    rows = [["a", "a is", "#1", "(0, 1)", ("b", "it's")], ["a", "a is", "#MeToo", '("x")', ()]]
+    assert read(".csv", delimited([HEADER, *rows])) == (
+        Fact("a", "a is", "#1", "(0, 1)", ("b", "it's")),
+        Fact("a", "a is", "#MeToo", '("x")'),
+    )
+
+
 def test_a_table_holds_lists_and_probes(read):
     header = [*HEADER[:4], "paraphrase 10", "paraphrase 2", "locality_prompt"]
     header += ["locality_ground_truth", "portability"]
@@ -138,6 +152,9 @@ def test_a_table_holds_lists_and_probes(read):
         (TOP + "a,a is,x,y\nb,b is,Li", "row 3: It has 3 values"),
         (TOP + 'a,a is,x,"y\nb,b is,x,y\n', "row 2: unexpected end"),
         (TOP + 'a,a is,x,"\nb,b is,x,"\n', "row 2: An open quote"),
+        (TOP + 'a,a is,x,"\n\nb,{} is,x,"\n', "row 2: An open quote"),
+        (TOP + 'a,a is,x,"\nSection 2\nb,b is,x,"\n', "row 2: An open quote"),
+        *((TOP + f"a,a is,x,{e}\n", "error of a formula") for e in ("#NV", "#¡VALOR!", "Err:502")),
         (TOP + 'a,a is,"Weird" Al,y\n', "row 2: .*double its own quotes"),
         (TOP + "a,a is,,y\nb,c is,x,y\n", "row 2: .*empty target_new.*\n.*row 3: .*subject 'b'"),
         (TOP + "a,a is,#N/A,y\n", "row 2: Its target_new is #N/A"),
@@ -166,6 +183,7 @@ def test_a_broken_or_ambiguous_table_is_refused(read, content, message):
         (".jsonl", json.dumps(RECORDS[0]) + "\n{}", "line 2: It lacks subject"),
         (".json", json.dumps(RECORDS).replace('"NA"', "[" * 40 + "]" * 40), "limit of 32"),
         (".json", '[{"requested_rewrite": [{}, {}]}]', "a record of its own"),
+        (".json", '{"subject": {"0": "a"}, "prompt": {"0": "a is"}}', 'orient="records"'),
         (".txt", TOP, "must end in .csv or .tsv"),
         (".xls", TOP, "Save it as xlsx"),
         (".xlsx", TOP, "Save it again as xlsx"),

@@ -8,6 +8,7 @@ from itertools import count
 
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.facts import tables
+from lm_eval_kecal.facts.layouts import REQUIRED_FIELDS
 from lm_eval_kecal.facts.records import Record
 from lm_eval_kecal.facts.tables import Header, Row
 
@@ -62,19 +63,21 @@ def _rows(text: str, separator: str, where: str, header: Header | None = None) -
 
 
 def _swallows_rows(cells: list[str], separator: str, header: Header) -> bool:
-    """Whether each of its lines is a row by itself, as between two ditto marks."""
-    lines = separator.join(cells).split("\n")
-    return len(lines) > 1 and all(line.count(separator) + 1 >= _needed(header) for line in lines)
-
-
-def _needed(header: Header) -> int:
-    """Values in a row, up to the last that is read."""
-    return max(map(max, header.layout.places.values())) + 1
+    """Whether a line after its first is a fact by itself, as between two ditto marks."""
+    places = [header.layout.places[field][0] for field in REQUIRED_FIELDS]
+    for line in separator.join(cells).split("\n")[1:]:
+        if len(values := line.split(separator)) > max(places):
+            subject, prompt, _ = (values[at].strip() for at in places)
+            if subject and (subject in prompt or "{}" in prompt):
+                return True
+    return False
 
 
 def _check_widths(rows: list[Row], header: Header, where: str) -> None:
     """A separator too many or too few moves values into the next column."""
-    width, needed = len(header.layout.names), _needed(header)
+    width = len(header.layout.names)
+    # Up to the last value that is read.
+    needed = max(map(max, header.layout.places.values())) + 1
     # Some exports end every row but the header with a separator.
     padded = len(rows) > 1 and len({len(row.cells) for row in rows}) == 1
     for number, cells in rows:

@@ -40,6 +40,11 @@ def _values(content: bytes, where: str) -> Iterator[tuple[str, Any]]:
             if text := line.strip():
                 yield f"line {number}", parse_json(text, f"line {number} of {where}", LAYOUT)
     else:
+        if isinstance(whole, dict) and isinstance(whole.get("subject"), dict | list):
+            raise InputError(
+                f"{where} holds a column under each name, and must be {LAYOUT}. "
+                'In pandas, use to_json(orient="records").'
+            )
         for index, value in enumerate(whole if isinstance(whole, list) else [whole]):
             yield f"record {index} (counting from 0)", value
 

@@ -18,8 +18,10 @@ from lm_eval_kecal.facts.records import Record, Unreadable, fact_of
 MAX_ROWS, MAX_COLUMNS = 1_048_576, 16_384
 MAX_CELLS = 20_000_000
 HEADER_WITHIN_ROWS = 100
-STRUCTURED = re.compile(r"""\[\s*[\[\]{"']|\{\s*["']""")
-FORMULA_ERROR = re.compile(r"#(N/A|NAME\?|(DIV/0|VALUE|REF|NUM|NULL|SPILL|CALC)!)")
+# A list, an object, or a tuple as Python prints it.
+STRUCTURED = re.compile(r"""\[\s*[\[\]{"']|\{\s*["']|\((["'].*["'],.*)?\)$""")
+# A CSV file has them in the spreadsheet's language: #VALUE! is also #WERT! and #¡VALOR!.
+FORMULA_ERROR = re.compile(r"#(N/[ABD]|NV|Н/Д|[¡¿]?[A-ZÀ-ÞА-Я][A-ZÀ-ÞА-Я/0]+[!?])|Err:\d{3}")  # noqa: RUF001
 
 Cell = str | Unreadable
 
@@ -124,7 +126,7 @@ def _is_fact(record: Record) -> bool:
 def _value(cell: Cell, field: str) -> Any:
     if not isinstance(cell, str) or not cell:
         return cell
-    if cell[0] == "#" and FORMULA_ERROR.fullmatch(cell):
+    if FORMULA_ERROR.fullmatch(cell):
         return Unreadable(f"is {cell}, the error of a formula. Repair it, or empty the cell.")
     if not (STRUCTURED.match(cell) or field in PROBE_GROUPS):
         return cell
@@ -142,7 +144,7 @@ def _value(cell: Cell, field: str) -> Any:
 
 def _as_json(cell: str) -> str:
     """pandas writes a list as Python prints it."""
-    if "'" in cell:
+    if "'" in cell or cell == "()":
         with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
             value = ast.literal_eval(cell)
             # NumPy prints ['a' 'b'], which Python would read as ['ab'].
