@@ -51,12 +51,13 @@ def _check_events(content: bytes) -> None:
         if values > 2 * MAX_VALUES:
             raise InputError(TOO_MANY)
         if isinstance(event, yaml.ScalarEvent) and not event.style and depth:
-            _check_unquoted(event.value, event.start_mark)
+            _check_unquoted(event.value, event.start_mark, depth)
 
 
-def _check_unquoted(text: str, start: Any) -> None:
+def _check_unquoted(text: str, start: Any, depth: int) -> None:
     line = f"in line {start.line + 1}"
-    if not text:
+    # Below the top lie model arguments, where a blank facts: or peft: would run something else.
+    if not text and depth > 1:
         raise InputError(f"lacks a value {line}. Fill it in, write null, or delete the line.")
     if STRAY_NO_BREAK_SPACE.search(text):
         raise InputError(f"has a no-break space {line}, in {text!r:.80}. Type a plain space.")

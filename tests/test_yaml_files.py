@@ -32,3 +32,7 @@ def test_what_yaml_would_misread_is_refused(read, text, message):
 def test_the_plain_ways_to_say_the_same_are_read(read):
     text = "a: null\nb: ''\nc: '010'\nd: 05\ne: 0.010\nf: x\xa0y"
     assert read(text) == {"a": None, "b": "", "c": "010", "d": 5, "e": 0.01, "f": "x\xa0y"}
+
+
+def test_a_blank_setting_is_null(read):
+    assert read("archive:\nlimit:\nsteps: 3") == {"archive": None, "limit": None, "steps": 3}
