@@ -6,10 +6,12 @@ import os
 import sys
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import partial
 
 import pytest
 import tiny
 import torch
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from peft import LoraConfig, get_peft_model
 from safetensors import SafetensorError
 
@@ -34,6 +36,7 @@ SETTINGS = {
     "mend": tiny.MEND,
     "calinet": tiny.CALINET,
     "ft": tiny.FT,
+    "kn": {"steps": 2},
     "ike": {"demonstrations": 2},
 }
 
@@ -127,7 +130,7 @@ def test_the_record_counts_this_runs_facts_whichever_run_fitted_them():
 @pytest.mark.parametrize(
     ("editor", "mode", "left"),
     [
-        *((editor, "sequential", 1) for editor in ("rome", "memit", "ft")),
+        *((editor, "sequential", 1) for editor in ("rome", "memit", "ft", "kn")),
         # Its state is no fixed set of tensors, so it starts again.
         ("calinet", "sequential", 3),
         ("memit", "batch", 3),
@@ -235,7 +238,7 @@ def test_an_adapters_weights_strength_and_switch_count():
         assert [fits(Note, (), FACTS[:1], tiny.decoder(model)) for _ in range(2)] == [1, 0]
 
 
-@pytest.mark.parametrize("reason", ["offloaded", "quantised", "hooks"])
+@pytest.mark.parametrize("reason", ["offloaded", "quantised", "hooks", "forward"])
 def test_a_model_that_has_no_key_is_not_cached(reason, folder, caplog):
     class Packed(torch.nn.Parameter):
         pass
@@ -243,12 +246,20 @@ def test_a_model_that_has_no_key_is_not_cached(reason, folder, caplog):
     model = tiny.model()
     if reason == "hooks":
         model.lm_head.register_forward_hook(lambda *_: None)
+    elif reason == "forward":
+        model.model.layers[0].mlp.act_fn.forward = partial(torch.nn.functional.leaky_relu)
     elif reason == "quantised":
         model.lm_head.weight = Packed(model.lm_head.weight.data)
     else:
         model.lm_head.register_buffer("far", torch.empty(1, device="meta"))
     assert fits(Note, decoder=tiny.decoder(model)) == 5
     assert not entries(folder) and caplog.text.count(reason) == 1
+
+
+def test_the_decoders_forwards_and_accelerates_leave_a_model_cached():
+    model = tiny.model("gpt2")
+    add_hook_to_module(model.lm_head, AlignDevicesHook("cpu"))
+    assert [fits(Note, decoder=tiny.decoder(model)) for _ in range(2)] == [5, 0]
 
 
 def test_an_editor_that_follows_the_runs_seed_is_not_cached(folder, caplog):
@@ -262,13 +273,14 @@ def test_an_editor_that_follows_the_runs_seed_is_not_cached(folder, caplog):
 def test_an_edit_with_an_unknown_field_set_is_not_stored(monkeypatch):
     @dataclass(frozen=True, eq=False)
     class Wider(Edit):
-        router: object = None
+        gate: object = None
 
     assert records.as_record(records.Fitted(Wider())) is None
     monkeypatch.setattr(records, "Edit", Wider)
     monkeypatch.setattr(records, "NO_EDIT", Wider())
     assert records.as_record(records.Fitted(Wider(prefix="So")))
-    assert records.as_record(records.Fitted(Wider(router=torch.zeros(2)))) is None
+    assert records.as_record(records.Fitted(Wider(gate=torch.zeros(2)))) is None
+    assert records.as_record(records.Fitted(Wider(router=list))) is None
 
 
 def test_edits_come_back_with_their_bits_layout_and_identity():

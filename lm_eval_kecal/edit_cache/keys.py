@@ -126,9 +126,7 @@ def _model(model: Any) -> str:
 
 def _module(module: nn.Module) -> object:
     """What is no weight: a norm's epsilon, a LoRA adapter's strength and whether it is on."""
-    # The decoder's own forwards, and accelerate's, compute what the class's does.
-    stock = isinstance(vars(module).get("forward"), partial | None)
-    if module._forward_hooks or module._forward_pre_hooks or not stock:
+    if module._forward_hooks or module._forward_pre_hooks or not _has_stock_forward(module):
         raise Unkeyable("the model has hooks or a forward of its own")
     attributes = {
         name: _tensor(value) if isinstance(value, Tensor) else repr(value)
@@ -136,6 +134,14 @@ def _module(module: nn.Module) -> object:
         if isinstance(value, Tensor) or _is_plain(value)
     }
     return type(module).__module__, type(module).__qualname__, attributes
+
+
+def _has_stock_forward(module: nn.Module) -> bool:
+    """The decoder's own forwards, and accelerate's, compute what the class's does."""
+    if not isinstance(forward := vars(module).get("forward"), partial):
+        return forward is None
+    package = str(getattr(forward.func, "__module__", "")).partition(".")[0]
+    return package in (PACKAGE.name, "accelerate") or forward.func is nn.functional.gelu
 
 
 def _is_plain(value: object) -> bool:
