@@ -16,6 +16,7 @@ from lm_eval_kecal.architectures import Architecture
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.harness import bases
 from lm_eval_kecal.harness.model import EditedLM
+from lm_eval_kecal.testing.evaluating import Evaluator
 
 ALL_WEIGHTS = editor("ft", {"weights": "all"})
 EDITORS = {
@@ -90,6 +91,13 @@ def test_eight_bits_come_close(scores):
     pytest.importorskip("bitsandbytes")
     rounded, exact = scores("mend", load_in_8bit=True), scores("mend")
     assert rounded != exact and rounded == pytest.approx(exact, abs=0.5)
+
+
+def test_the_fixture_refuses_an_editor_that_the_loaded_base_does_not_take(tmp_path):
+    model = tiny.model()
+    model.config.quantization_config = {"quant_method": "awq"}
+    with pytest.raises(InputError, match=r"editor=rome needs gradients.* awq"):
+        Evaluator(tmp_path).evaluate(facts="demo", limit=1, **loaded(model))
 
 
 def test_the_switches_become_the_config_that_transformers_takes(tiny_folder, monkeypatch):

@@ -17,7 +17,7 @@ from lm_eval_kecal.engine.blanks import decoder_for
 from lm_eval_kecal.engine.decoder import Decoder
 from lm_eval_kecal.engine.tokens import Tokenizer
 from lm_eval_kecal.errors import InputError
-from lm_eval_kecal.experiment import Answer, Question
+from lm_eval_kecal.experiment import Answer, Experiment, Question
 from lm_eval_kecal.harness.arguments import Arguments, explaining_unknown_arguments
 from lm_eval_kecal.harness.bases import (
     check_adapter,
@@ -96,8 +96,19 @@ class EditedLM(HFLM):
     def _get_backend(self, config: Any, **options: Any) -> None:
         # HFLM calls this once it has the config and before it loads weights.
         self.experiment = self._arguments.experiment(config)
-        check_base(self.experiment.editor, config, self._quantisation, self._hf_args)
         super()._get_backend(config=config, **options)
+
+    @property
+    def experiment(self) -> Experiment:
+        return self._experiment
+
+    @experiment.setter
+    def experiment(self, experiment: Experiment) -> None:
+        """Studies and the pytest fixture give one loaded model many, and each must suit it."""
+        check_base(experiment.editor, self.config, self._quantisation, self._hf_args)
+        if hasattr(self, "_model"):
+            check_adapter(experiment.editor, self.model)
+        self._experiment = experiment
 
     def _create_model(self, **options: Any) -> None:
         asked = {"quantization_config": self._quantisation} if self._quantisation else {}
