@@ -1,4 +1,4 @@
-"""Runs that are killed at random moments and resumed, a warm rerun, and memory on many facts.
+"""Runs that are killed at random moments and resumed, a warm rerun, and growth with the facts.
 
 Each run is a fork of this process, so none pays for the imports. Times are CPU seconds.
 """
@@ -114,7 +114,7 @@ def main(folder):
     parser.add_argument("model_args", nargs="*", help="By default, ROME on a tiny random model.")
     parser.add_argument("--facts", type=int, default=144)
     parser.add_argument("--kills", type=int, default=20)
-    parser.add_argument("--memory", action="store_true", help="Compare 839 facts with 8,390.")
+    parser.add_argument("--growth", action="store_true", help="Compare 839 facts with 8,390.")
     args = parser.parse_args()
     # OpenMP's threads do not survive a fork.
     torch.set_num_threads(1)
@@ -129,9 +129,14 @@ def main(folder):
         return defaults | parse_model_args(args.model_args)
 
     print(hardware())
-    if args.memory:
-        few, many = (finished(model_args(n), n, folder / str(n))[2] for n in (839, 8390))
-        print(f"peak memory at 8,390 facts: {many / few:.2f} times that at 839")
+    if args.growth:
+        costs = []
+        for count in (839, 8390):
+            with stopwatch() as watch:
+                peak = finished(model_args(count), count, folder / str(count))[2]
+            costs.append((watch.seconds, peak))
+        for name, few, many in zip(("wall time", "peak memory"), *costs, strict=True):
+            print(f"{name} at 8,390 facts: {many / few:.2f} times that at 839 ({few:.0f})")
     elif not kill_and_resume(model_args(args.facts), args.facts, args.kills, folder):
         sys.exit(1)
 
