@@ -4,11 +4,14 @@ Random weights learn no fact, so ROME takes all of its steps on each: the slowes
 """
 
 import argparse
+import os
 import sys
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
-from common import both_tasks, stopwatch
+from common import both_tasks, hardware, stopwatch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from lm_eval_kecal.edit import Edit
@@ -20,9 +23,12 @@ from lm_eval_kecal.scoring import Probe, score
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import tiny
 
+# ROME edits a second, on an H100.
+TARGET = 10
 
-def rome(decoder, settings):
-    editor = make_editor("rome", decoder.architecture, settings)
+
+def edit(name, settings, decoder):
+    editor = make_editor(name, decoder.architecture, settings)
     Experiment(editor).answer(decoder, both_tasks(tiny.DEMO, tiny.DEMO.facts))
 
 
@@ -37,24 +43,40 @@ def in_context(decoder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("dtypes", nargs="*", default=["bfloat16", "float16", "float32"])
+    parser.add_argument("--trial", action="store_true", help="a tiny shape on the CPU")
+    arguments = parser.parse_args()
+    if (gpu := not arguments.trial) and not torch.cuda.is_available():
+        parser.error("there is no GPU. Give --trial to check that the script runs.")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}" if gpu else hardware())
     three = {"context_templates": RomeSettings.model_fields["context_templates"].default}
     jobs = {
-        "ROME, published settings (21 contexts)": lambda decoder: rome(decoder, {}),
-        "ROME, 3 contexts": lambda decoder: rome(decoder, three),
+        "ROME, default": partial(edit, "rome", {}),
+        "ROME, 3 contexts": partial(edit, "rome", three),
+        "MEMIT, with gathering its statistics": partial(edit, "memit", {}),
+        "MEMIT, from stored statistics": partial(edit, "memit", {}),
+        "fine-tuning": partial(edit, "ft", {}),
+        "Knowledge Neurons": partial(edit, "kn", {}),
         "IKE's scoring": in_context,
     }
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    for dtype in parser.parse_args().dtypes:
-        with torch.device("cuda"):
-            config = LlamaConfig(max_position_embeddings=4096)
+    print(f"The target on an H100 is {TARGET} ROME edits a second.")
+    for dtype in arguments.dtypes:
+        with torch.device("cuda" if gpu else "cpu"):
+            config = LlamaConfig(max_position_embeddings=4096) if gpu else tiny.model().config
             model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
-        for name, job in jobs.items():
-            torch.cuda.reset_peak_memory_stats()
-            with stopwatch() as watch, tiny.decoder(model, "pieces") as decoder:
-                job(decoder)
-            rate, peak = len(tiny.DEMO.facts) / watch.seconds, torch.cuda.max_memory_allocated()
-            print(f"{dtype}, {name}: {rate:.1f} facts/s, peak {peak / 2**30:.0f} GiB", flush=True)
-        del model, decoder
+        with TemporaryDirectory() as os.environ["KECAL_CACHE"]:
+            for name, job in jobs.items():
+                print(f"{dtype}, {name}: {measured(job, model)}", flush=True)
+        del model
+
+
+def measured(job, model):
+    if gpu := model.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    # Each job ends by reading its scores, so the GPU has finished when the watch stops.
+    with stopwatch() as watch, tiny.decoder(model, "pieces") as decoder:
+        job(decoder)
+    peak = f", peak {torch.cuda.max_memory_allocated() / 2**30:.0f} GiB" if gpu else ""
+    return f"{len(tiny.DEMO.facts) / watch.seconds:.1f} facts/s{peak}"
 
 
 if __name__ == "__main__":

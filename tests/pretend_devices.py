@@ -1,38 +1,41 @@
-"""Two devices that compute on the CPU, and refuse to be mixed as two GPUs would.
+"""Two devices that compute on the CPU, refuse what GPUs would, and count what is read back.
 
-Importing this changes torch for good, so test_bases.py runs it as a program.
+Importing this changes torch for good, so only the program device_runs.py does.
 """
 
 import sys
-from contextlib import nullcontext
+from collections import Counter
+from contextlib import contextmanager, nullcontext
+from functools import cache
 from itertools import chain
+from pathlib import Path
 from unittest.mock import patch
 
-import pytest
-import tiny
+import safetensors.torch
 import torch
 from accelerate.hooks import attach_align_device_hook_on_blocks
-from safetensors.torch import save_file
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from lm_eval_kecal.architectures import Parts
-from lm_eval_kecal.editors import make_editor
-from lm_eval_kecal.experiment import Experiment, Question
-from lm_eval_kecal.likelihoods import Continuation
+from lm_eval_kecal.fingerprint import exact_digest
 
 _setup_privateuseone_for_python_backend("pretend")
 FIRST, SECOND = (torch.device("pretend", index) for index in (0, 1))
-CPU, aten, tensor = torch.device("cpu"), torch.ops.aten, torch.tensor
-INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
-SETTINGS = {
-    "rome": {"steps": 2},
-    "memit": {"steps": 2, "layer": 2},
-    "mend": tiny.MEND,
-    "calinet": tiny.CALINET,
-    "ft": tiny.FT,
+CPU, tensor = torch.device("cpu"), torch.tensor
+INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
+# Besides pointwise operations, these take a scalar from the CPU.
+FILLING = INDEXING | {"fill_", "masked_fill", "masked_fill_"}
+PRODUCTS = {"mm", "bmm", "addmm", "addmm_", "baddbmm", "mv", "addmv", "dot"}
+FACTORISING = ("linalg_", "_linalg_", "cholesky", "triangular_solve", "geqrf", "_cdist")
+# The host waits for these: for a value, for the size of the result, or for an error code.
+WAITING = {
+    *("_local_scalar_dense", "item", "is_nonzero", "equal", "allclose"),
+    *("nonzero", "masked_select", "bincount", "_unique2", "unique_dim", "unique_consecutive"),
+    *("_linalg_check_errors", "cholesky_inverse", "_linalg_eigh", "_linalg_svd"),
 }
+# By the package's file and function that asked.
+read_backs = Counter()
 
 
 class Placed(torch.Tensor):
@@ -50,7 +53,16 @@ class Placed(torch.Tensor):
 
     # These make or read tensors without dispatching.
     def tolist(self):
-        return self.held.tolist()
+        return self.cpu().tolist()
+
+    def numpy(self):
+        raise TypeError(f"numpy cannot read a tensor on {self.device}")
+
+    def untyped_storage(self):
+        return self.held.untyped_storage()
+
+    def data_ptr(self):
+        return self.held.data_ptr()
 
     def new_tensor(self, values):
         return tensor(values, dtype=self.dtype).to(self.device)
@@ -74,29 +86,107 @@ class Devices(TorchDispatchMode):
 
 
 def computed(op, args, kwargs):
-    tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-    device = kwargs.get("device")
-    if not any(isinstance(x, Placed) for x in tensors) and device not in (FIRST, SECOND):
+    tensors, target = [], kwargs.get("device")
+    plain = mapped(lambda x: tensors.append(x) or getattr(x, "held", x), (*args, *kwargs.values()))
+    if not any(type(x) is Placed for x in tensors) and target not in (FIRST, SECOND):
         return op(*args, **kwargs)
-    # CUDA lets copies cross, and takes indices and scalars from the CPU.
-    if op.overloadpacket is aten.copy_:
-        tensors = tensors[:1]
-    elif op.overloadpacket in INDEXING:
-        tensors = [x for x in tensors if x.device != CPU or all(x is not i for i in args[1])]
-    devices = {x.device for x in tensors if x.ndim or x.device != CPU}
-    if len(devices) > 1:
-        raise RuntimeError(f"{op} mixes {devices}")
-    plain, options = tree_map_only(Placed, lambda x: x.held, (args, kwargs))
-    result = op(*plain, **options | ({"device": CPU} if device else {}))
-    device = device or next(iter(devices), CPU)
+    name = op.overloadpacket.__name__
+    device = target or only_device(op, name, args, tensors)
+    refuse_what_cuda_lacks(name, tensors, kwargs)
+    if device == CPU or waits(name, args, kwargs):
+        read_backs[caller()] += 1
+    options = dict(zip(kwargs, plain[len(args) :], strict=True))
+    result = op(*plain[: len(args)], **options | ({"device": CPU} if target else {}))
     if device == CPU:
         return result
-    placed = tree_map_only(torch.Tensor, lambda x: Placed(x, device), result)
-    return return_and_correct_aliasing(op, args, kwargs, placed)
+    placed = mapped(lambda x: Placed(x, device), result)
+    return return_and_correct_aliasing(op, args, kwargs, placed) if writes(op) else placed
 
 
-def sharded(model, blocks_on_first):
-    """With accelerate's hooks, as `device_map` leaves it. A tied head stays with the embedding."""
+def mapped(change, value):
+    """As torch's tree_map, which would be most of a run's time."""
+    if isinstance(value, list | tuple):
+        return type(value)([mapped(change, own) for own in value])
+    return change(value) if isinstance(value, torch.Tensor) else value
+
+
+@cache
+def writes(op):
+    return op._schema.is_mutable
+
+
+def only_device(op, name, args, tensors):
+    """CUDA lets copies cross, and takes indices and some scalars from the CPU."""
+    if name == "copy_":
+        return args[0].device
+    if name in INDEXING:
+        tensors = [x for x in tensors if type(x) is Placed or all(x is not i for i in args[1])]
+    devices = {x.device for x in tensors}
+    if len(devices) > 1 and (name in FILLING or torch.Tag.pointwise in op.tags):
+        devices = {x.device for x in tensors if x.ndim or type(x) is Placed}
+        devices |= {args[0].device} if writes(op) else set()
+    if len(devices) > 1:
+        raise RuntimeError(f"{op} mixes {devices}")
+    return devices.pop()
+
+
+def refuse_what_cuda_lacks(name, tensors, kwargs):
+    if kwargs.get("generator") is not None:
+        raise RuntimeError(f"{name} draws on a device from the CPU's generator")
+    if name in PRODUCTS and not tensors[0].is_floating_point():
+        raise RuntimeError(f"CUDA has no {name} of integers")
+    factorises = name.startswith(FACTORISING) and name != "linalg_vector_norm"
+    if factorises and tensors[0].dtype in (torch.float16, torch.bfloat16):
+        raise RuntimeError(f"CUDA has no {name} in half precision")
+
+
+def waits(name, args, kwargs):
+    if name in INDEXING:
+        return any(type(index) is Placed and index.dtype == torch.bool for index in args[1])
+    return name in WAITING or (name == "repeat_interleave" and "output_size" not in kwargs)
+
+
+def caller():
+    frame = sys._getframe()
+    while frame:
+        path = Path(frame.f_code.co_filename)
+        if "lm_eval_kecal" in path.parts and path.stem != "read_back":
+            return f"{path.parent.name}/{path.stem}.{frame.f_code.co_name}"
+        frame = frame.f_back
+    return "elsewhere"
+
+
+@contextmanager
+def pretending():
+    def save_file(tensors, *rest, **options):
+        # safetensors reads a tensor's memory, and these have none of their own.
+        safetensors.torch.save_file({k: x.cpu() for k, x in tensors.items()}, *rest, **options)
+
+    def made(values, device=None, **options):
+        if device in (FIRST, SECOND):
+            return tensor(values, **options).to(device)
+        return tensor(values, **options | ({"device": device} if device else {}))
+
+    with torch.device("meta"):
+        tensor([])  # Has torch note its own constructors, before one of them is replaced.
+    with (
+        Devices(),
+        torch.autograd.set_multithreading_enabled(False),
+        patch("torch.autocast", lambda *_, **__: nullcontext()),
+        patch("torch.tensor", made),
+        # The cache takes any subclass of Tensor for a quantised weight.
+        patch("lm_eval_kecal.edit_cache.keys._tensor", exact_digest),
+        patch.dict("lm_eval_kecal.edit_cache.records.TABLES", weights=Placed),
+        patch("lm_eval_kecal.tensor_files.save_file", save_file),
+        patch("lm_eval_kecal.export.lora.save_file", save_file),
+        patch("transformers.modeling_utils.safe_save_file", save_file),
+    ):
+        read_backs.clear()
+        yield read_backs
+
+
+def placed(model, blocks_on_first=None):
+    """On one device, or split as `device_map` leaves it. A tied head stays with the embedding."""
     parts, places, made = Parts(model), {}, {}
     later = {*parts.blocks[blocks_on_first:], *parts.closing}
     if parts.head.weight is not model.get_input_embeddings().weight:
@@ -104,7 +194,7 @@ def sharded(model, blocks_on_first):
     for name, module in model.named_modules():
         own = [*chain(module._parameters.items(), module._buffers.items())]
         if (own or module in parts.blocks) and not name.startswith((*(f"{p}." for p in places),)):
-            places[name] = SECOND if module in later else FIRST
+            places[name] = SECOND if blocks_on_first and module in later else FIRST
     for name, device in places.items():
         for module in model.get_submodule(name).modules():
             for table, kind in (
@@ -114,40 +204,7 @@ def sharded(model, blocks_on_first):
                 for key, x in table.items():
                     if x is not None:
                         table[key] = made.setdefault(x, kind(Placed(x.data, device)))
-    with patch("accelerate.hooks.set_module_tensor_to_device"):
-        attach_align_device_hook_on_blocks(model, places, offload=dict.fromkeys(places, False))
+    if blocks_on_first:
+        with patch("accelerate.hooks.set_module_tensor_to_device"):
+            attach_align_device_hook_on_blocks(model, places, offload=dict.fromkeys(places, False))
     return model
-
-
-def scores(model, name, mode):
-    with tiny.decoder(model) as decoder:
-        experiment = Experiment(make_editor(name, decoder.architecture, SETTINGS[name]), tiny.DEMO)
-        experiment.mode, experiment.edit_count = mode, 2
-        questions = [
-            Question(tiny.DEMO, fact, fact.prompt, f" {fact.target_new}", True, decoding=decoding)
-            for fact, decoding in zip(tiny.DEMO.facts, ("length", "free"), strict=False)
-        ]
-        found = [answer.score.loglikelihood for answer in experiment.answer(decoder, questions)]
-        if not decoder.architecture.fills_blanks:
-            found.append(experiment.likelihoods(decoder, [Continuation((5, 6, 7), 2)], False)[0][0])
-        return found
-
-
-def check(kind, blocks_on_first, name, mode):
-    with (
-        Devices(),
-        torch.autograd.set_multithreading_enabled(False),
-        patch("torch.autocast", lambda *_, **__: nullcontext()),
-        patch("torch.tensor", lambda x, device=CPU, **rest: tensor(x, **rest).to(device)),
-        patch(
-            "lm_eval_kecal.tensor_files.save_file",
-            lambda tensors, *rest: save_file({k: x.cpu() for k, x in tensors.items()}, *rest),
-        ),
-    ):
-        found = scores(sharded(tiny.model(kind), int(blocks_on_first)), name, mode)
-    assert found == pytest.approx(scores(tiny.model(kind), name, mode), rel=1e-3)
-
-
-if __name__ == "__main__":
-    for case in sys.argv[1:]:
-        check(*case.split(","))

@@ -1,8 +1,5 @@
-"""Sharded, offloaded, adapted and quantised bases give a plain model's results, or are refused."""
+"""Offloaded, adapted and quantised bases give a plain model's results, or are refused."""
 
-import subprocess
-import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -40,13 +37,6 @@ def scores(evaluate):
 
 def loaded(model):
     return {"pretrained": model, "tokenizer": tiny.tokenizer("pieces")}
-
-
-def test_a_model_on_two_devices():
-    # The architecture, the blocks on the first device, the editor and the mode.
-    cases = ["llama,2,rome,single", "gpt2,2,mend,single", "t5,1,calinet,batch"]
-    program = Path(__file__).with_name("pretend_devices.py")
-    subprocess.run([sys.executable, program, *cases], check=True)
 
 
 def test_weights_on_disk(scores, evaluate, tiny_folder, tmp_path):

@@ -1,92 +1,80 @@
 """CUDA against the CPU. These need no network and no lm_eval."""
 
+import os
+from itertools import product
+
 import pytest
 import tiny
 import torch
+from device_cases import EDITORS, T5_EDITORS, exported, scores
 
-from lm_eval_kecal import likelihoods
-from lm_eval_kecal.edit import applied
-from lm_eval_kecal.editors import make_editor
-from lm_eval_kecal.joint import joint_edit
-from lm_eval_kecal.likelihoods import Continuation
-from lm_eval_kecal.scoring import Probe, score
+from lm_eval_kecal.editors.base import MODES
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-FACTS = tiny.DEMO.facts[:6]
-
-
-def loglikelihoods(model, name, settings, **options):
-    with tiny.decoder(model, **options) as decoder:
-        editor = make_editor(name, decoder.architecture, settings)
-        edits = editor.fit(decoder, FACTS, tiny.DEMO_TRAINING.facts)
-        probes = [
-            Probe(query, f" {fact.target_new}", edit)
-            for fact, edit in zip(FACTS, edits, strict=True)
-            for query in (fact.prompt, *fact.paraphrases)
-        ]
-        return torch.tensor([result.loglikelihood for result in score(decoder, probes)])
-
-
-@pytest.fixture(
-    params=[
-        "none",
-        "rome",
-        "rome with generated contexts",
-        "ike",
-        "mend",
-        "memit",
-        "kn",
-        "calinet",
-        "ft",
-    ]
+# "cpu" tries these tests themselves, where there is no GPU.
+DEVICE = os.environ.get("KECAL_TEST_DEVICE", "cuda")
+pytestmark = pytest.mark.skipif(
+    DEVICE == "cuda" and not torch.cuda.is_available(), reason="needs a CUDA device"
 )
-def editor(request, tiny_retriever):
-    return {
-        "none": ("none", {}),
-        "rome": ("rome", {"steps": 4}),
-        "rome with generated contexts": ("rome", {"steps": 3, "context_templates": None}),
-        "ike": ("ike", {"demonstrations": 3, "retriever": tiny_retriever}),
-        "mend": ("mend", tiny.MEND),
-        "memit": ("memit", {"steps": 4}),
-        "kn": ("kn", {"steps": 2}),
-        "calinet": ("calinet", tiny.CALINET),
-        "ft": ("ft", tiny.FT),
-    }[request.param]
+CASES = [
+    *product(["llama"], EDITORS, MODES),
+    *product(tiny.BLANK_FILLERS, T5_EDITORS, MODES),
+    *product([kind for kind in tiny.DENSE if kind != "llama"], EDITORS, ["single"]),
+]
 
 
-@pytest.mark.parametrize("kind", tiny.DENSE)
-def test_cuda_agrees_with_the_cpu_at_any_batch_size(kind, editor):
-    expected = loglikelihoods(tiny.model(kind), *editor)
-    for batch_size in (2, None):
-        on_gpu = loglikelihoods(tiny.model(kind).cuda(), *editor, batch_size=batch_size)
-        torch.testing.assert_close(on_gpu, expected, atol=1e-2, rtol=0)
+@pytest.fixture(autouse=True)
+def _retriever(monkeypatch, tiny_retriever):
+    monkeypatch.setenv("TINY_RETRIEVER", tiny_retriever)
 
 
-@pytest.mark.parametrize("kind", tiny.BLANK_FILLERS)
-@pytest.mark.parametrize("editor", ["none", "calinet", "ft"], indirect=True)
-def test_t5_on_cuda_agrees_with_the_cpu(kind, editor):
-    on_gpu, expected = (loglikelihoods(tiny.model(kind).to(d), *editor) for d in ("cuda", "cpu"))
-    torch.testing.assert_close(on_gpu, expected, atol=1e-2, rtol=0)
+@pytest.fixture
+def _same_sampled_text(monkeypatch):
+    """Rounding can change a drawn token, and with it the statistics and the edit."""
+
+    def drawn(decoder, openings, length, top_k, random):
+        tokens = torch.randint(3, tiny.VOCABULARY, (len(openings), length), generator=random)
+        return tokens.tolist()
+
+    for module in ("own_text", "rome.prompts"):
+        monkeypatch.setattr(f"lm_eval_kecal.editors.{module}.sample_texts", drawn)
 
 
-@pytest.mark.parametrize("mode", ["batch", "sequential"])
-def test_a_joint_edit_on_cuda_scores_as_on_the_cpu(mode):
-    def scores(model):
-        with tiny.decoder(model) as decoder:
-            editor = make_editor("mend", decoder.architecture, tiny.MEND)
-            edit = joint_edit(editor, decoder, FACTS, tiny.DEMO_TRAINING.facts, mode)
-            texts = [Continuation(tuple(decoder.tokenizer.encode(f.prompt)), 2) for f in FACTS]
-            with applied(model, [edit]):
-                return [value for value, _ in likelihoods.loglikelihoods(decoder, texts)]
-
-    assert scores(tiny.model().cuda()) == pytest.approx(scores(tiny.model()), abs=1e-2)
+@pytest.mark.parametrize(("kind", "name", "mode"), CASES)
+def test_cuda_agrees_with_the_cpu_at_any_batch_size(kind, name, mode, tmp_path):
+    expected, _ = scores(tiny.model(kind), name, mode, tmp_path / "cpu")
+    for size in (1, None):
+        found, _ = scores(tiny.model(kind).to(DEVICE), name, mode, tmp_path, batch_size=size)
+        assert found == pytest.approx(expected, abs=1e-2)
 
 
-@pytest.mark.parametrize("kind", tiny.DENSE)
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-# Generated contexts are other texts in another dtype.
-@pytest.mark.parametrize("editor", ["none", "rome", "ike", "mend"], indirect=True)
-def test_half_precision_stays_near_float32(kind, dtype, editor):
-    exact = loglikelihoods(tiny.model(kind).cuda(), *editor)
-    rounded = loglikelihoods(tiny.model(kind).to("cuda", dtype), *editor)
-    assert rounded.mean().item() == pytest.approx(exact.mean().item(), rel=0.03)
+@pytest.mark.usefixtures("_same_sampled_text")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("kind", "name", "mode"), CASES)
+def test_half_precision_stays_near_float32(kind, name, mode, dtype, tmp_path):
+    exact, rounded = (
+        scores(tiny.model(kind).to(DEVICE, own), name, mode, tmp_path / str(own))[0]
+        for own in (torch.float32, dtype)
+    )
+    # The right answers' loglikelihoods. The model's own answers may be others in another dtype.
+    assert sum(rounded[::2]) == pytest.approx(sum(exact[::2]), rel=0.1)
+
+
+@pytest.mark.parametrize(("name", "mode"), [*product(sorted(EDITORS.keys() - {"serac"}), MODES)])
+def test_a_warm_cache_gives_the_same_scores(name, mode, tmp_path):
+    model = tiny.model().to(DEVICE)
+    cold, warm = (scores(model, name, mode, tmp_path, state)[0] for state in ("cold", "warm"))
+    assert warm == pytest.approx(cold, abs=1e-4)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("name", ["rome", "memit", "mend", "ft", "kn"])
+def test_an_export_from_cuda_is_the_cpu_s(name, lora, tmp_path):
+    found = exported(tiny.model().to(DEVICE), name, lora, tmp_path / "device")
+    expected = exported(tiny.model(), name, lora, tmp_path / "cpu")
+    if lora:
+        # The same change has many factorings.
+        found, expected = (
+            {k: own[k.replace("lora_A", "lora_B")] @ own[k] for k in own if "lora_A" in k}
+            for own in (found, expected)
+        )
+    torch.testing.assert_close(found, expected, atol=1e-2, rtol=0)
