@@ -9,6 +9,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from lm_eval_kecal.engine.read_back import read_back
 from lm_eval_kecal.engine.swapping import with_weights
 
 Part = TypeVar("Part")
@@ -20,10 +21,6 @@ class LowRank:
 
     keys: Tensor  # (rank, input width)
     values: Tensor  # (rank, output width)
-
-    def cpu_copy(self) -> "LowRank":
-        """One that does not keep the batch that it was cut from alive."""
-        return LowRank(self.keys.to("cpu", copy=True), self.values.to("cpu", copy=True))
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +72,17 @@ def routed(edits: Sequence[Edit], queries: Sequence[str]) -> list[Edit]:
         if edit.router
     }
     return [chosen[e][query] if e.router else e for e, query in zip(edits, queries, strict=True)]
+
+
+def on_cpu(edits: Sequence[Edit]) -> list[Edit]:
+    """With copies of their deltas, which leave the GPU together."""
+    sides = iter(
+        read_back([x for e in edits for d in e.deltas.values() for x in (d.keys, d.values)])
+    )
+    return [
+        replace(edit, deltas={name: LowRank(next(sides), next(sides)) for name in edit.deltas})
+        for edit in edits
+    ]
 
 
 def summed(edits: Sequence[Edit], device: torch.device) -> dict[str, LowRank]:

@@ -16,6 +16,7 @@ from torch import Tensor
 from lm_eval_kecal.engine.decoder import Decoder, MlpTrace
 from lm_eval_kecal.engine.memory import Memory
 from lm_eval_kecal.engine.packing import Pack, Span
+from lm_eval_kecal.engine.read_back import read_back
 
 # So many remembered tokens take the room of one that is computed with gradients.
 PAST_PER_TOKEN = 24
@@ -63,7 +64,7 @@ def attribute(
             scores.append(activations[-1] * (weights[:, None] * slopes).sum(1))
         norms = trace.residual.float().norm(dim=-1)
         parts = torch.stack(scores, 1), torch.stack(activations, 1), norms
-        yield from map(Attribution, *(part.cpu() for part in parts))
+        yield from map(Attribution, *read_back(parts))
 
 
 def traces(decoder: Decoder, pack: Pack, first_layer: int) -> Iterator[tuple[int, MlpTrace]]:

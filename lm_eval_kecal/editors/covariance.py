@@ -42,7 +42,7 @@ class KeyCovariance:
 
     def add_keys(self, keys: Tensor, weight: float) -> None:
         weighed, gram = self.woodbury(keys, weight)
-        self.inverse.addmm_(weighed.T, torch.linalg.solve(gram, weighed), alpha=-1)
+        self.inverse.addmm_(weighed.T, torch.linalg.solve_ex(gram, weighed).result, alpha=-1)
 
     def woodbury(self, keys: Tensor, weight: float) -> tuple[Tensor, Tensor]:
         """The two factors of Woodbury's identity for adding `keys`."""
@@ -99,7 +99,8 @@ def _keys(decoder: Decoder, layers: Sequence[int], texts: Sequence[list[int]]) -
     with watching_keys(decoder, layers) as keys, decoder.stopping(max(layers)):
         decoder.hidden(pack)
     # A text's first token has outsized activations.
-    return {layer: own[pack.positions > 0] for layer, own in keys.items()}
+    rows = torch.tensor(pack.last(length - 1 for length in pack.lengths), device=decoder.device)
+    return {layer: own[rows] for layer, own in keys.items()}
 
 
 def _batches_of(decoder: Decoder, text: Prose, count: int) -> list[list[list[int]]]:

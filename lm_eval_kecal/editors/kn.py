@@ -168,10 +168,11 @@ def _swaps(
     spans = [Span(text.tokens) for _, texts in batch for text in texts]
     pack = Pack(spans, decoder.device, memory, remember=True)
     hidden, by_fact, first = decoder.hidden(pack), [], 0
+    rows = pack.last(len(t.answer) * (t is texts[0]) for _, texts in batch for t in texts)
+    readings = iter(decoder.read(hidden, rows, [0] * len(rows)))
     for fact, texts in batch:
-        answer, end = texts[0].answer, pack.starts[first + 1]
-        readings = decoder.read(hidden, range(end - len(answer), end), answer)
-        rivals = [token for _, token, _ in readings]
+        answer = texts[0].answer
+        rivals = [token for _, token, _ in islice(readings, len(answer))]
         if fact.ground_truth:
             stated = decoder.tokenise(fact.prompt, f" {fact.ground_truth}").answer
             # The old answer counts where the two part. Elsewhere the model's own choice does.

@@ -10,7 +10,7 @@ from pydantic import Field
 from torch import Tensor
 
 from lm_eval_kecal.architectures import Architecture
-from lm_eval_kecal.edit import NO_EDIT, Edit, LowRank, summed
+from lm_eval_kecal.edit import NO_EDIT, Edit, LowRank, on_cpu, summed
 from lm_eval_kecal.editors.base import Editor
 from lm_eval_kecal.editors.covariance import KeyCovariance, key_covariances, watching_keys
 from lm_eval_kecal.editors.rome import easyedit
@@ -104,7 +104,7 @@ class Memit(Editor[MemitSettings]):
     ) -> list[Edit]:
         gather = partial(key_covariances, decoder, self.layers, self.settings.seed, self.text)
         self._covariances = decoder.kept(self, gather)
-        return self._fit(decoder, facts, together=False)
+        return on_cpu(self._fit(decoder, facts, together=False))
 
     def fit_together(
         self, decoder: Decoder, facts: Sequence[Fact], training: Sequence[Fact] = ()
@@ -135,6 +135,9 @@ class Memit(Editor[MemitSettings]):
         for _ in range(self.settings.corrections):
             values = _moved(values, self._search(decoder, prompts, edits, "Correcting them"))
             edits = _with(edits, name, solved, values)
+        sides = (x for e in set(edits) for d in e.deltas.values() for x in (d.keys, d.values))
+        if not torch.stack([x.isfinite().all() for x in sides]).all():
+            raise NumericsError("MEMIT's edit")
         return edits
 
     def _search(
@@ -215,8 +218,6 @@ def _singly(
 def _with(edits: list[Edit], name: str, keys: list[Tensor], values: list[Tensor]) -> list[Edit]:
     """`keys` are for each fact, or one for all."""
     rows = torch.cat(values)
-    if not all(x.isfinite().all() for x in (torch.cat(keys), rows)):
-        raise NumericsError("MEMIT's edit")
     deltas = map(LowRank, keys, rows.split([len(own) for own in keys]))
     made = [
         Edit({**edit.deltas, **summed([Edit({name: delta})], rows.device)})

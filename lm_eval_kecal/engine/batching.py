@@ -29,8 +29,9 @@ class Budget:
         device, config = model.device, model.config
         if device.type != "cuda":
             return cls(CPU_TOKENS[work], facts)
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        free = torch.cuda.mem_get_info(device)[0] + cached
+        # A model may be split over several, and the fullest sets the limit.
+        gpus = {weight.device for weight in model.parameters() if weight.device.type == "cuda"}
+        free = min(map(_free_bytes, gpus))
         vector = config.num_hidden_layers * config.hidden_size * model.dtype.itemsize
         return cls(min(GPU_TOKENS, free // 2 // (vector * VECTORS_PER_TOKEN[work])), facts)
 
@@ -53,6 +54,11 @@ class Budget:
             tokens += size(item)
         if batch:
             yield batch
+
+
+def _free_bytes(gpu: torch.device) -> int:
+    cached = torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
+    return torch.cuda.mem_get_info(gpu)[0] + cached
 
 
 class Ceilings:

@@ -35,7 +35,9 @@ class Padded(Rows):
         device, width = encoded[0].device, max(self.lengths)
         self.footprints = [width] * len(tokens)
         self.tokens = _padded_tokens(tokens, device)
-        self.encoded, self.encoded_mask = pad_sequence(list(encoded), True), _mask(encoded, device)
+        self.encoded = pad_sequence(list(encoded), True)
+        # As attention adds it. Of any other form, transformers reads back whether it hides a token.
+        self.encoded_mask = _mask(encoded, device)[:, None, None].to(self.encoded.dtype).log()
         places = [width * row + i for row, n in enumerate(self.lengths) for i in range(n)]
         self._places = torch.tensor(places, device=device)
 

@@ -16,6 +16,7 @@ from lm_eval_kecal.edit import Edit, applied
 from lm_eval_kecal.engine.batching import Budget, Ceilings
 from lm_eval_kecal.engine.cpu_kernels import faster_forwards
 from lm_eval_kecal.engine.packing import ATTENTION, Pack, Rows, Span
+from lm_eval_kecal.engine.read_back import read_back
 from lm_eval_kecal.engine.swapping import Forward, swapped
 from lm_eval_kecal.engine.tokens import Text, Tokenizer
 from lm_eval_kecal.errors import InputError
@@ -179,14 +180,14 @@ class Decoder:
         self, hidden: Tensor, rows: Sequence[int], targets: Sequence[int]
     ) -> list[tuple[float, int, float]]:
         """At each row: its target's log-probability, the likeliest token, and that one's."""
-        readings: list[tuple[float, int, float]] = []
+        parts = []
         wanted = torch.tensor([rows, targets], device=self.device)
         for places, tokens in wanted.split(self.head_rows, dim=1):
             log_probs = self.logits(hidden[places.to(hidden.device)]).log_softmax(-1)
             best = log_probs.max(-1)
-            columns = log_probs.gather(1, tokens[:, None])[:, 0], best.indices, best.values
-            readings += zip(*(column.tolist() for column in columns), strict=True)
-        return readings
+            parts.append((log_probs.gather(1, tokens[:, None])[:, 0], best.indices, best.values))
+        columns = read_back([torch.cat(column) for column in zip(*parts, strict=True)])
+        return list(zip(*(column.tolist() for column in columns), strict=True))
 
     def trace(self, pack: Rows, layer: int, edits: Sequence[Edit] = ()) -> MlpTrace:
         seen: dict[str, Tensor] = {}

@@ -6,14 +6,14 @@ from itertools import islice
 from typing import Any
 
 from lm_eval_kecal.architectures import Architecture
-from lm_eval_kecal.edit import Edit, summed
+from lm_eval_kecal.edit import Edit, on_cpu, summed
 from lm_eval_kecal.editors.base import Editor
 from lm_eval_kecal.editors.ft.all_weights import train_all_weights
 from lm_eval_kecal.editors.ft.examples import read, training_texts
 from lm_eval_kecal.editors.ft.one_matrix import Descent, descend, matrix_norm
 from lm_eval_kecal.editors.ft.settings import FineTuningSettings
 from lm_eval_kecal.engine.decoder import Decoder
-from lm_eval_kecal.errors import InputError
+from lm_eval_kecal.errors import InputError, NumericsError
 from lm_eval_kecal.facts import Fact
 from lm_eval_kecal.progress import progress_bar, without_progress_bars
 
@@ -58,9 +58,9 @@ class FineTuning(Editor[FineTuningSettings]):
             descents = self._descents(decoder, [[fact] for fact in facts])
             for descent in descend(decoder, self.layer, descents):
                 if not descent.batch:
-                    edits[descent.fact] = Edit({self.module: descent.delta().cpu_copy()})
+                    edits[descent.fact] = Edit({self.module: descent.delta()})
                     bar.update()
-        return [edits[fact] for fact in facts]
+        return list(map(_finite, facts, on_cpu([edits[fact] for fact in facts])))
 
     def fit_together(
         self, decoder: Decoder, facts: Sequence[Fact], training: Sequence[Fact] = ()
@@ -75,7 +75,8 @@ class FineTuning(Editor[FineTuningSettings]):
             (descent,) = self._descents(decoder, [facts])
             for _ in descend(decoder, self.layer, [descent]):
                 bar.update()
-        return Edit(summed([Edit({self.module: descent.delta()})], decoder.device))
+        edit = _finite(facts[0], Edit({self.module: descent.delta()}))
+        return Edit(summed([edit], decoder.device))
 
     def sequence_state(self) -> dict[str, Any]:
         return {}
@@ -95,3 +96,9 @@ class FineTuning(Editor[FineTuningSettings]):
                 norm = matrix_norm(decoder, decoder.model.get_submodule(self.module), width)
                 self._parameters = width * self.architecture.width
             yield Descent(facts[0], seen, self.settings, norm)
+
+
+def _finite(fact: Fact, edit: Edit) -> Edit:
+    if not all(delta.values.isfinite().all() for delta in edit.deltas.values()):
+        raise NumericsError(f"The edit of {fact}")
+    return edit

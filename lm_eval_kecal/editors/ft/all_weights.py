@@ -1,5 +1,6 @@
 """Continued pretraining: Adafactor on a copy of every weight."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from lm_eval_kecal.edit import Edit
+from lm_eval_kecal.editors.ft.adafactor import Adafactor
 from lm_eval_kecal.editors.ft.examples import training_texts
 from lm_eval_kecal.editors.ft.settings import FineTuningSettings
 from lm_eval_kecal.engine.decoder import Decoder
@@ -30,21 +32,20 @@ def train_all_weights(
     weights = {k: w.to(torch.float32, copy=True).requires_grad_() for k, w in start.items()}
     limits = {k: settings.limit * w.detach().square().mean().sqrt() for k, w in weights.items()}
     # As in CaliNet's paper. It keeps no state of a weight's size, and scales its steps to each.
-    optimiser = torch.optim.Adafactor(weights.values(), settings.rate, foreach=False)
+    optimiser = Adafactor(weights.values(), settings.rate)
     with progress_bar("Fine-tuning", settings.epochs * len(texts), "example") as bar:
         for epoch in settings.schedule(texts):
             loss = torch.zeros((), device=decoder.device)
             for batch in epoch:
                 loss += _backward(decoder, weights, batch) * len(batch) / len(texts)
                 optimiser.step()
-                optimiser.zero_grad()
                 for name, weight in weights.items():
                     weight.sub_(start[name]).clamp_(-limits[name], limits[name])
                     weight.add_(start[name])
                 bar.update(len(batch))
-            if not loss.isfinite():
+            if not math.isfinite(mean := loss.item()):
                 raise NumericsError(f"The fine-tuning loss of {facts[0]}")
-            if loss < settings.stop_loss:
+            if mean < settings.stop_loss:
                 break
     return Edit(weights={k: w.detach().to(start[k].dtype) for k, w in weights.items()})
 

@@ -58,8 +58,6 @@ class Descent:
         return sum(len(example.keys) for example in self.batch)
 
     def delta(self) -> LowRank:
-        if not self._values.isfinite().all():
-            raise NumericsError(f"The edit of {self.fact}")
         return LowRank(self._basis.T.contiguous(), self._values)
 
     def residuals(self) -> Iterator[Tensor]:

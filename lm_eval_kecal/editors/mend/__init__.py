@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from lm_eval_kecal.architectures import Architecture
-from lm_eval_kecal.edit import Edit
+from lm_eval_kecal.edit import Edit, on_cpu
 from lm_eval_kecal.editors.base import Editor
 from lm_eval_kecal.editors.mend import easyedit, lessons, stored
 from lm_eval_kecal.editors.mend.factors import Cue, Site, read_cues
@@ -61,7 +61,7 @@ class Mend(Editor[MendSettings]):
         edits: list[Edit] = []
         with progress_bar(f"Editing with {self.title}", len(facts)) as bar:
             for passages in read_cues(decoder, self.site, cues):
-                edits += map(_kept, trained.network([passage.factors for passage in passages]))
+                edits += on_cpu(trained.network([passage.factors for passage in passages]))
                 bar.update(len(passages))
         return edits
 
@@ -142,7 +142,3 @@ class Mend(Editor[MendSettings]):
 
 def _facts_of(courses: list[Course]) -> list[Fact]:
     return [fact for course in courses for fact in course.facts]
-
-
-def _kept(edit: Edit) -> Edit:
-    return Edit({name: delta.cpu_copy() for name, delta in edit.deltas.items()})

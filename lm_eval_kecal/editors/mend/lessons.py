@@ -1,7 +1,7 @@
 """Training facts as MEND learns from them, with all that stays constant computed once."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from torch import Tensor
 from lm_eval_kecal.edit import Edit
 from lm_eval_kecal.editors.mend.factors import Cue, Factors, Passage, Site, read, read_cues
 from lm_eval_kecal.engine.decoder import Decoder
+from lm_eval_kecal.engine.read_back import read_back
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.facts import Fact
 from lm_eval_kecal.progress import progress_bar
@@ -80,7 +81,7 @@ def prepare(
     passages: list[Passage] = []
     with progress_bar("Reading training facts", len(cues) + len(others), "text") as bar:
         for batch in chain(read_cues(decoder, site, cues), read(decoder, site, others, False)):
-            passages += map(_kept, batch)
+            passages += _kept(batch)
             bar.update(len(batch))
     own, rest = passages[: len(facts)], iter(passages[len(facts) :])
     if instruction:
@@ -96,14 +97,13 @@ def _used(fact: Fact) -> Fact:
     return Fact(fact.subject, fact.prompt, fact.target_new, None, rewordings, (), probes)
 
 
-def _kept(passage: Passage) -> Passage:
-    """Off the GPU, and without the rest of its batch."""
-
-    def copy(tensor: Tensor) -> Tensor:
-        return tensor.to("cpu", copy=True)
-
-    factors = {name: Factors(*map(copy, pair)) for name, pair in passage.factors.items()}
-    return Passage(passage.text, copy(passage.residual), copy(passage.hidden), factors)
+def _kept(batch: list[Passage]) -> Iterator[Passage]:
+    """Off the GPU, and each without the rest of its batch."""
+    tensors = [x for p in batch for x in (*chain(*p.factors.values()), p.residual, p.hidden)]
+    copies = iter(read_back(tensors))
+    for passage in batch:
+        factors = {name: Factors(next(copies), next(copies)) for name in passage.factors}
+        yield Passage(passage.text, next(copies), next(copies), factors)
 
 
 def draw(lesson: Lesson, lessons: Sequence[Lesson], chance: random.Random) -> Example:

@@ -104,7 +104,7 @@ class Hypernetwork(nn.Module):
                 inputs, gradients = deviation.split(group.widths)
                 for side in (inputs, gradients):
                     # A unit that training facts never fire must not blow up on one that does.
-                    side.clamp_(min=max(side.mean().item() * MIN_DEVIATION, 1e-20))
+                    side.clamp_(min=(side.mean() * MIN_DEVIATION).clamp(min=1e-20))
                 group.mean[index], group.deviation[index] = mean, deviation
                 # To first order, a token's own update lowers its loss by rate times these sums.
                 by_scale = FIRST_NATS / len(self.shapes) / (inputs.sum() * gradients.sum())

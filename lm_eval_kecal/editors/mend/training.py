@@ -14,6 +14,7 @@ from lm_eval_kecal.editors.mend.lessons import Example, Lesson, Losses, draw, lo
 from lm_eval_kecal.editors.mend.network import Hypernetwork
 from lm_eval_kecal.editors.mend.settings import MendSettings
 from lm_eval_kecal.engine.decoder import Decoder
+from lm_eval_kecal.engine.read_back import read_back
 from lm_eval_kecal.errors import NumericsError
 from lm_eval_kecal.progress import progress_bar
 from lm_eval_kecal.tensor_files import TensorFormat
@@ -51,6 +52,8 @@ class Trainer:
         self._groups = list(self._parameter_groups())
         self.optimiser = torch.optim.Adam([dict(group) for group in self._groups], fused=True)
         self.steps_done = 0
+        # Of every gradient so far. Only validation reads it, so that no step waits for the GPU.
+        self._finite = torch.tensor(True, device=decoder.device)
         self.best: dict[str, Tensor] = {}
         self.best_figures: dict[str, Any] = {}
 
@@ -81,8 +84,7 @@ class Trainer:
             loss = self._total(self._losses([draw(one, self.lessons, chance) for one in chosen]))
             (loss * LOSS_SCALE).backward()
         norm = torch.nn.utils.clip_grad_norm_(self.network.parameters(), GRADIENT_CLIP * LOSS_SCALE)
-        if not norm.isfinite():
-            raise NumericsError(f"MEND's gradient at training step {self.steps_done + 1}")
+        self._finite &= norm.isfinite()
         share = 1.0
         if settings.lr == "auto":
             share = min((self.steps_done + 1) / WARM_UP_STEPS, 1 - self.steps_done / settings.steps)
@@ -117,6 +119,8 @@ class Trainer:
                     yield {"params": parameters, "lr": auto if lr == "auto" else lr}
 
     def validate(self) -> dict[str, float]:
+        if not self._finite:
+            raise NumericsError(f"MEND's gradient within {self.steps_done} training steps")
         size = self.settings.examples
         starts = range(0, len(self.validation), size)
         batches = [self._losses(self.validation[start : start + size]) for start in starts]
@@ -129,7 +133,8 @@ class Trainer:
         if not math.isfinite(figures["loss"]):
             raise NumericsError(f"MEND's validation loss after {self.steps_done} steps")
         if figures["loss"] < self.best_figures.get("validation_loss", math.inf):
-            self.best = {k: x.to("cpu", copy=True) for k, x in self.network.state_dict().items()}
+            state = self.network.state_dict()
+            self.best = dict(zip(state, read_back(list(state.values())), strict=True))
             self.best_figures = {"steps": self.steps_done}
             self.best_figures |= {f"validation_{name}": x for name, x in figures.items()}
         return figures

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from lm_eval_kecal.architectures import Architecture
-from lm_eval_kecal.edit import Edit, LowRank, summed
+from lm_eval_kecal.edit import Edit, LowRank, on_cpu, summed
 from lm_eval_kecal.editors.base import Editor
 from lm_eval_kecal.editors.covariance import KeyCovariance, key_covariances
 from lm_eval_kecal.editors.rome import easyedit
@@ -78,7 +78,7 @@ class Rome(Editor[RomeSettings]):
         edits = {}
         with progress_bar("Editing with ROME", len(facts)) as bar:
             for search in search_values(decoder, prompts, settings, settings.variant, inverse):
-                delta = LowRank(search.direction[None], search.delta[None])
-                edits[search.prompts] = Edit({self.module: delta.cpu_copy()})
+                delta = LowRank(search.direction[None], search.delta[None].clone())
+                edits[search.prompts] = Edit({self.module: delta})
                 bar.update()
-        return [edits[own] for own in prompts]
+        return on_cpu([edits[own] for own in prompts])

@@ -18,6 +18,7 @@ from lm_eval_kecal.editors.rome.start import Search, start_searches
 from lm_eval_kecal.engine.decoder import Decoder
 from lm_eval_kecal.engine.memory import Memory
 from lm_eval_kecal.engine.packing import Pack
+from lm_eval_kecal.engine.read_back import read_back
 from lm_eval_kecal.errors import NumericsError
 
 ADAM_BETAS = (0.9, 0.999)
@@ -108,8 +109,9 @@ class _Batch:
         token_losses, penalties, gradient = self._loss_and_gradient(state[0])
         steps = state.new_tensor([search.step + 1 for search in self.searches])
         moved = self._adam(state, gradient, steps[:, None])
+        token_losses, *by_fact = read_back([token_losses, penalties, moved[0].isfinite().all(-1)])
         losses = iter(token_losses.tolist())
-        checks = zip(penalties.tolist(), moved[0].isfinite().all(-1).tolist(), strict=True)
+        checks = zip(*(column.tolist() for column in by_fact), strict=True)
         done = []
         for index, (search, (penalty, finite)) in enumerate(
             zip(self.searches, checks, strict=True)

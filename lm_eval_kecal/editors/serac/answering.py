@@ -59,18 +59,20 @@ def train_adapter(
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimiser, lambda step: min((step + 1) / WARM_UP_STEPS, 1 - step / settings.steps)
     )
+    finite = torch.tensor(True, device=decoder.device)
     with progress_bar("Training SERAC", settings.steps, "step") as bar, torch.enable_grad():
-        for step in range(1, settings.steps + 1):
+        for _ in range(settings.steps):
             texts = [_example(decoder, facts, wordings, chance) for _ in range(settings.examples)]
             tokens = sum(len(text.answer) for text in texts)
             for batch in decoder.budget("fit").batches(texts, lambda text: len(text.tokens)):
                 (_summed_loss(decoder, batch, Edit(adapter)) * LOSS_SCALE / tokens).backward()
-            if not torch.nn.utils.clip_grad_norm_(parameters, LOSS_SCALE).isfinite():
-                raise NumericsError(f"SERAC's gradient at training step {step}")
+            finite &= torch.nn.utils.clip_grad_norm_(parameters, LOSS_SCALE).isfinite()
             optimiser.step()
             optimiser.zero_grad()
             schedule.step()
             bar.update()
+    if not finite:
+        raise NumericsError("SERAC's gradient in training")
     return {name: LowRank(d.keys.detach(), d.values.detach()) for name, d in adapter.items()}
 
 
