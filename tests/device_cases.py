@@ -23,6 +23,7 @@ EDITORS = {
     "memit": ("memit", {"steps": 2, "layer": 2, "spread": 2}),
     "ike": ("ike", {"demonstrations": 2}),
     "mend": ("mend", tiny.MEND | {"max_facts": 16}),
+    "instructedit": ("instructedit", tiny.MEND | {"max_facts": 24}),
     "calinet": ("calinet", tiny.CALINET),
     "ft": ("ft", tiny.FT),
     "ft-all": ("ft", tiny.FT | {"weights": "all"}),

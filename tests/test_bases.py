@@ -111,6 +111,7 @@ def test_the_switches_become_the_config_that_transformers_takes(tiny_folder, mon
         (ALL_WEIGHTS | {"load_in_4bit": True}, None, "editor=ft .* load_in_4bit"),
         (ALL_WEIGHTS, "bitsandbytes", "editor=ft .* bitsandbytes"),
         ({"editor": "rome"}, "awq", "editor=rome needs gradients.* awq"),
+        ({"editor": "serac"}, "awq", "editor=serac needs gradients"),
         ({"editor": "mend", "gptqmodel": True}, None, "editor=mend .* gptqmodel"),
         ({"load_in_8bit": True}, "bitsandbytes", "quantised already"),
         ({"load_in_8bit": True}, None, "pip install bitsandbytes"),

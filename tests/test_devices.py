@@ -26,7 +26,7 @@ CHECKS = [
     "agrees,llama,bfloat16,two,kn,single",
     "agrees,llama,float32,one,ike,single",
     "agrees,llama,float32,two,serac,batch",
-    "agrees,gpt2,float32,two,mend,single,cached",
+    "agrees,gpt2,float32,two,instructedit,single,cached",
     "agrees,t5,float32,two,calinet,batch",
     "agrees,t5,bfloat16,two,ft-all,batch,cached",
     "exports,llama,two,ft,model",

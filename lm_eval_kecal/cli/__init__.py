@@ -13,6 +13,7 @@ from lm_eval_kecal.cli.report import report
 from lm_eval_kecal.cli.study import study
 from lm_eval_kecal.cli.train import train
 from lm_eval_kecal.errors import InputError, NumericsError
+from lm_eval_kecal.start_up import collect_less_garbage
 
 app = typer.Typer(
     help="What knowledge editing does to a language model's calibration.",
@@ -25,6 +26,7 @@ for command in (report, check, study, train, export, inspect, facts, cache):
 
 
 def main() -> None:
+    collect_less_garbage()
     try:
         app()
     except (InputError, NumericsError) as error:

@@ -50,7 +50,10 @@ def check_base(editor: Editor[Any], config: Any, asked: Any, hf_args: dict[str, 
             f"editor={editor.name} trains the model's own weights, which are quantised by "
             f"{quantised}. Load the model unquantised, or use another editor, such as rome."
         )
-    if editor.changes_weights and (gptq or method not in (None, "bitsandbytes")):
+    # SERAC changes no weight of the base model, but trains an adapter through it.
+    if (editor.changes_weights or editor.name == "serac") and (
+        gptq or method not in (None, "bitsandbytes")
+    ):
         # A kernel without a backward pass would drop its share of the gradient, without a word.
         raise InputError(
             f"editor={editor.name} needs gradients, which a model quantised by {quantised} may "

@@ -105,6 +105,9 @@ def fill_cli_config(evaluate_config: Any) -> None:
         config = stock(cls, namespace)
         _cli_model.set(config.model)
         if config.model == MODEL_NAME:
+            from lm_eval_kecal.start_up import collect_less_garbage
+
+            collect_less_garbage()
             path = getattr(namespace, "config", None)
             in_file = cls.load_yaml_config(path) if path else {}
             # Without `pretrained`, the results' folder gets a random name.
