@@ -1,4 +1,4 @@
-# Every editor on a few embedded facts, for CI. Needs no data download.
+# ROME, MEND and IKE on a few embedded facts, for CI. Needs no data download.
 #   kecal study harness_configs/study_quick.yaml -o results/quick
 tasks: [counterfact]
 limit: 8

@@ -22,7 +22,7 @@ def export(
         bool, typer.Option("--overwrite", help="Replace an earlier export in that folder.")
     ] = False,
 ) -> None:
-    """Edit facts into a model, and write it for stock transformers to load."""
+    """Edit the facts of -a facts=FILE into a model, and write it for stock transformers."""
     from lm_eval_kecal.editors import editor_type
     from lm_eval_kecal.export import refusals
     from lm_eval_kecal.export.agreement import DisagreementError

@@ -26,7 +26,7 @@ def train(
         Path | None, typer.Option("--output", "-o", help="A new file to store it in.")
     ] = None,
 ) -> None:
-    """Train an editor ahead of time and store it. After an interruption, MEND resumes."""
+    """Train an editor ahead of time and store it. MEND and InstructEdit resume if stopped."""
     name = editor.lower()
     if name not in TRAINED:
         raise unknown("editor that needs training", editor, TRAINED)
