@@ -161,7 +161,7 @@ def run_rank(rank, model, folder):
         (folder / f"rank{rank}.json").write_text(json.dumps(seen))
 
     if rank:
-        Mend._train = None
+        Mend._train = lambda *_: sys.exit("Only rank 0 is to train.")
     for name, run in runs(folder).items():
         if name == "mend again" and rank:
             (own,) = (cache / "editors").glob("*.safetensors")

@@ -145,6 +145,8 @@ class _Batch:
                 hidden = decoder.hidden(self.pack)
             essence = decoder.logits(hidden.index_select(0, self.essence_rows)).log_softmax(-1)
             drift = (essence.exp() * (essence - self.essence_log_probs)).sum(-1)
+            # Without a delta it is only rounding, which Adam would blow up to a whole step.
+            drift = drift * delta.any(-1)
             size = delta.norm(dim=-1) / self.value_norms**2
             penalties = settings.kl_weight * drift + settings.decay * size
             states = hidden.index_select(0, self.answer_rows)
