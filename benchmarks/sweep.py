@@ -73,7 +73,11 @@ def rows(args):
             lm_eval("zsre_paraphrase", pretrained=LARGE, editor=editor),
         )
     for editor in ("mend", "instructedit", "serac"):
-        yield f"`{editor}`, GPT-2", 100, lm_eval("zsre_paraphrase", pretrained=GPT2, editor=editor)
+        yield (
+            f"`{editor}`, GPT-2",
+            100,
+            lm_eval("counterfact_paraphrase", pretrained=GPT2, editor=editor),
+        )
     for task in ("zsre", "zsre_original_gen", "zsre_portability", "zsre_locality"):
         yield f"`{task}`", 100, lm_eval(task, **FT)
     files = {"facts": args.pararel, "text": args.text}
