@@ -7,6 +7,7 @@ import importlib.util
 import json
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import MagicMock
 
@@ -82,6 +83,10 @@ def main(job):
     editor = easyeditor.BaseEditor.from_hparams(hparams)
     editor.model_name = hparams.model_name = job["model"]
 
+    if method == "KN":
+        # `edit` refuses its own file's batch_size, which counts the path's points, not facts.
+        points, hparams.batch_size = hparams.batch_size, 1
+
     facts, scores, choices = job["facts"], [], []
     seconds = {"untimed": 0.0, "editing": 0.0}
     apply_algorithm = editor.apply_algo
@@ -91,7 +96,7 @@ def main(job):
             # It tokenises an answer as it is given, and the tokens to change have a space.
             (request,) = args[2]
             spaced = {key: f" {request[key]}" for key in ("target_new", "ground_truth")}
-            args = (*args[:2], [request | spaced], *args[3:])
+            args = (*args[:2], [request | spaced], replace(hparams, batch_size=points), *args[4:])
         start = time.perf_counter()
         result = apply_algorithm(*args, **kwargs)
         edited = time.perf_counter()
