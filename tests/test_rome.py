@@ -60,6 +60,18 @@ def test_with_the_statistics_of_text_the_key_is_the_papers(mode):
     torch.testing.assert_close(delta.values[0], value, atol=2e-3, rtol=1e-3)
 
 
+def test_the_kl_term_keeps_what_follows_the_essence():
+    fact, essence = tiny.DEMO.facts[0], "A friend of {} is"
+    model, tokens = tiny.model(), tiny.tokenizer().encode(essence.format(fact.subject))
+    before, drifts = plain.next_log_probs(model, tokens)[-1], []
+    for text in (None, essence):
+        with tiny.decoder(model) as decoder:
+            (edit,) = fit(decoder, [fact], layer=1, steps=15, kl_weight=100, essence=text)
+        after = plain.next_log_probs(plain.merged(model, edit), tokens)[-1]
+        drifts.append((after.exp() * (after - before)).sum())
+    assert drifts[1] < drifts[0] / 2
+
+
 @pytest.mark.parametrize("background", [False, True])
 def test_the_key_is_multiplied_by_the_inverse_covariance(background):
     torch.manual_seed(0)

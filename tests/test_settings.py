@@ -74,6 +74,7 @@ def test_mom2_adjustment_asks_for_the_statistics_of_text(from_file):
         (EASYEDIT.replace("adjustment: false", "adjustment: maybe"), "true or false"),
         (EASYEDIT.replace("subject_last", "last"), "fact_token"),
         (EASYEDIT.replace("transformer.h", "model.layers"), "pretrained="),
+        ("essence: A friend is", "once, for the subject"),
         ("context_templates: ['So. {}']", "first must be"),
     ],
 )

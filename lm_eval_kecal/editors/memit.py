@@ -35,6 +35,14 @@ class MemitSettings(SearchSettings):
     corrections: int = Field(1, ge=0, le=100)
 
 
+# On GPT-2's training facts. The essence is model-written: under another relation, an edit is not
+# to give its answer.
+TUNED = {
+    "clip": 1,
+    "stop_loss": 0.15,
+    "kl_weight": 0.5,
+    "essence": "The name of the neighbour of {} is",
+}
 # From hparams/MEMIT in zjunlp/EasyEdit.
 _GPT = {"lr": 0.5, "clip": 0.75, "steps": 25, "weight": 15_000}
 _LLAMA = _GPT | {"layer": 8, "spread": 5, "clip": 4, "decay": 1e-3}
@@ -68,21 +76,14 @@ class Memit(Editor[MemitSettings]):
 
     @classmethod
     def defaults(cls, architecture: Architecture) -> dict[str, Any]:
-        # The rule is tuned on GPT-2 and SmolLM2-135M, with benchmarks/tune_joint.py.
-        by_rule = {
-            "layer": architecture.depth // 4 + 1,
-            "clip": 1,
-            "kl_weight": 1,
-            "stop_loss": 0.15,
-        }
-        return PUBLISHED.get(architecture, by_rule)
+        return PUBLISHED.get(architecture, {"layer": architecture.depth // 4 + 1} | TUNED)
 
     @staticmethod
     def implied_by_easyedit(
         hparams: Mapping[str, Any], architecture: Architecture
     ) -> dict[str, Any]:
         easyedit.check_supported("MEMIT", hparams, architecture, layer_selection="all")
-        settings: dict[str, Any] = {"context_lengths": [(10, 5)]}
+        settings: dict[str, Any] = {"context_lengths": [(10, 5)], "essence": None}
         if isinstance(layers := hparams.get("layers"), list):
             whole = layers and all(type(layer) is int for layer in layers)
             if not whole or layers[0] < 0 or layers != [*range(layers[0], layers[0] + len(layers))]:

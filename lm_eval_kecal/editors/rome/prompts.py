@@ -30,14 +30,16 @@ class Row(NamedTuple):
 class Prompts:
     fact: Fact
     answer: list[int]
-    # The prompt and all but the answer's last token, in each context. Last, the subject alone:
-    # what the model says after it, its essence, is to stay as it was.
+    # The prompt and all but the answer's last token, in each context. Last, another text with the
+    # subject: what the model says after it, the subject's essence, is to stay as it was.
     rows: list[Row]
     # The search starts from the model under this, which changes no block after the searched one.
     under: Edit = NO_EDIT
 
     @classmethod
-    def of(cls, fact: Fact, templates: Sequence[str], decoder: Decoder) -> "Prompts":
+    def of(
+        cls, fact: Fact, templates: Sequence[str], decoder: Decoder, essence: str = "{}"
+    ) -> "Prompts":
         tokenizer = decoder.tokenizer
         _, answer = tokenizer.encode_pair(fact.prompt, " " + fact.target_new)
         rows = []
@@ -46,8 +48,10 @@ class Prompts:
             text = lead + fact.prompt
             subject = tokenizer.token_before(text, len(lead) + fact.subject_end)
             rows.append(Row(tokenizer.encode(text) + answer[:-1], subject))
-        essence = tokenizer.encode(fact.subject)
-        rows.append(Row(essence, len(essence) - 1))
+        lead, rest = essence.split("{}")
+        text = lead + fact.subject + rest
+        subject = tokenizer.token_before(text, len(lead + fact.subject))
+        rows.append(Row(tokenizer.encode(text), subject))
         if (length := max(len(row.tokens) for row in rows)) > decoder.max_length:
             raise InputError(
                 f"The fact {fact!s:.200} takes {length} tokens in its longest context, but the "
@@ -71,7 +75,7 @@ def in_contexts(
     templates = settings.context_templates or tuple(
         generate_templates(decoder, settings.context_lengths, settings.seed)
     )
-    prompts = [Prompts.of(fact, templates, decoder) for fact in facts]
+    prompts = [Prompts.of(fact, templates, decoder, settings.essence or "{}") for fact in facts]
     return settings.model_copy(update={"context_templates": templates}), prompts
 
 

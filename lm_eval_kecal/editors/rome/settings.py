@@ -20,6 +20,8 @@ class SearchSettings(Settings):
     lr: Annotated[float, Field(gt=0)] | Literal["auto"] = "auto"
     clip: float = Field(4, gt=0)
     kl_weight: float = Field(0.0625, ge=0)
+    # The text after which the KL term is taken. None is the subject alone.
+    essence: str | None = None
     decay: float = Field(0.5, ge=0)
     stop_loss: float = Field(0.05, ge=0)
     # Model-written. None has the model generate them, by `context_lengths` and `seed`.
@@ -45,6 +47,13 @@ class SearchSettings(Settings):
         ):
             raise ValueError('each must end in {}, and the first must be "{}" alone')
         return templates
+
+    @field_validator("essence")
+    @classmethod
+    def _name_the_subject(cls, text: str | None) -> str | None:
+        if text is not None and text.count("{}") != 1:
+            raise ValueError("it must hold {} once, for the subject")
+        return text
 
     def check_layer(self, architecture: Architecture) -> None:
         if self.layer >= architecture.depth - 1:
