@@ -1,7 +1,5 @@
 """Offloaded, adapted and quantised bases give a plain model's results, or are refused."""
 
-from types import SimpleNamespace
-
 import pytest
 import tiny
 import torch
@@ -10,9 +8,13 @@ from peft import LoraConfig, get_peft_model
 from rank_runs import editor
 
 from lm_eval_kecal.architectures import Architecture
+from lm_eval_kecal.editors import make_editor
+from lm_eval_kecal.editors.base import Editor, Settings
+from lm_eval_kecal.editors.easyedit import EasyEdit
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.harness import bases
 from lm_eval_kecal.harness.model import EditedLM
+from lm_eval_kecal.plugins import Origin
 from lm_eval_kecal.testing.evaluating import Evaluator
 
 ALL_WEIGHTS = editor("ft", {"weights": "all"})
@@ -52,7 +54,8 @@ def test_an_adapter_on_the_edited_matrices(scores, tmp_path):
     lora = LoraConfig(target_modules=["down_proj", "up_proj"], init_lora_weights=False)
     adapted = get_peft_model(tiny.model(), lora)
     adapted.save_pretrained(tmp_path)
-    easyedit = SimpleNamespace(name="easyedit", architecture=Architecture.of(adapted.config))
+    easyedit = EasyEdit.__new__(EasyEdit)
+    easyedit.architecture = Architecture.of(adapted.config)
     with pytest.raises(InputError, match="peft="):
         bases.check_adapter(easyedit, adapted)
     merged = adapted.merge_and_unload()
@@ -88,6 +91,24 @@ def test_the_fixture_refuses_an_editor_that_the_loaded_base_does_not_take(tmp_pa
     model.config.quantization_config = {"quant_method": "awq"}
     with pytest.raises(InputError, match=r"editor=rome needs gradients.* awq"):
         Evaluator(tmp_path).evaluate(facts="demo", limit=1, **loaded(model))
+
+
+def test_a_plugins_editor_needs_gradients_unless_it_says_otherwise():
+    class Prompter(Editor):
+        name, fit, origin = "prompter", None, Origin("theirs", "1")
+
+    config = tiny.model().config
+    architecture = Architecture.of(config)
+    theirs = Prompter(Settings(), architecture)
+    for stored in (None, {"quant_method": "bitsandbytes"}):
+        config.quantization_config = stored
+        bases.check_base(theirs, config, None, {})
+    config.quantization_config = {"quant_method": "gptq"}
+    with pytest.raises(InputError, match=r"editor=prompter .* gptq.* needs_gradients = False"):
+        bases.check_base(theirs, config, None, {})
+    Prompter.needs_gradients = False
+    for taken in (theirs, make_editor("none", architecture), make_editor("ike", architecture)):
+        bases.check_base(taken, config, None, {})
 
 
 def test_the_switches_become_the_config_that_transformers_takes(tiny_folder, monkeypatch):

@@ -54,6 +54,10 @@ class Editor(ABC, Generic[OwnSettings]):
     origin: Origin | None = None
     needs_training_facts = False
     changes_weights: ClassVar[bool] = False
+    # Whether it may take gradients through the model, which some quantised kernels drop silently.
+    needs_gradients: ClassVar[bool] = True
+    # Whether it looks the MLPs' weights up by their stock names, which an adapter changes.
+    finds_weights_by_name: ClassVar[bool] = False
     # The field of `Edit` that it fills, so that an export is refused early. None if it varies.
     edits_hold: str | None = None
     # Where edits are large, this many are fitted, scored and dropped before the next.
@@ -67,6 +71,8 @@ class Editor(ABC, Generic[OwnSettings]):
     facts_held: int | None = None
     # The first is the default.
     modes: tuple[str, ...] = MODES
+    # The settings that `sample_settings` fills in. On several ranks, rank 0's hold for all.
+    sampled_settings: ClassVar[frozenset[str]] = frozenset()
     # EasyEdit's names for our settings, and those of its keys that need no answer or another one.
     easyedit_names: ClassVar[Mapping[str, str]] = {}
     easyedit_other_keys: ClassVar[frozenset[str]] = frozenset()
@@ -126,6 +132,9 @@ class Editor(ABC, Generic[OwnSettings]):
     def hold_apart(self, under_test: FactSet) -> None:
         """Told before it fits some of these, for an editor with training facts of its own."""
 
+    def sample_settings(self, decoder: Decoder) -> None:
+        """Sets `sampled_settings` in `self.settings`, as its first `fit` would."""
+
     def prepare(self, decoder: Decoder, training: Sequence[Fact]) -> None:
         """Before many facts go into one model: what `fit` must learn from the base model."""
 
@@ -161,6 +170,7 @@ class Editor(ABC, Generic[OwnSettings]):
 
 class NoEditor(Editor[Settings]):
     name = "none"
+    needs_gradients = False
     fills_blanks_too = True
 
     def fit(

@@ -30,6 +30,7 @@ class IkeSettings(Settings):
 class Ike(Editor[IkeSettings]):
     name = "ike"
     settings_type = IkeSettings
+    needs_gradients = False
     edits_hold = "prefix"
     easyedit_names: ClassVar[Mapping[str, str]] = {
         "k": "demonstrations",

@@ -50,28 +50,30 @@ def check_base(editor: Editor[Any], config: Any, asked: Any, hf_args: dict[str, 
             f"editor={editor.name} trains the model's own weights, which are quantised by "
             f"{quantised}. Load the model unquantised, or use another editor, such as rome."
         )
-    # SERAC changes no weight of the base model, but trains an adapter through it.
-    if (editor.changes_weights or editor.name == "serac") and (
+    if (editor.needs_gradients or editor.changes_weights) and (
         gptq or method not in (None, "bitsandbytes")
     ):
         # A kernel without a backward pass would drop its share of the gradient, without a word.
+        undeclared = editor.origin is not None and not editor.changes_weights
         raise InputError(
             f"editor={editor.name} needs gradients, which a model quantised by {quantised} may "
             "not give. Use load_in_4bit or load_in_8bit on the unquantised model, or editor=ike."
+            + " If it takes none, set needs_gradients = False on its class."
+            * undeclared
         )
     if switch and not find_spec("bitsandbytes"):
         raise InputError(f"{switch} needs bitsandbytes. Run: pip install bitsandbytes")
 
 
 def check_adapter(editor: Editor[Any], model: Any) -> None:
-    if editor.name != "easyedit":
+    if not editor.finds_weights_by_name:
         return
     matrices = tuple(map(editor.architecture.mlp_output, range(editor.architecture.depth)))
     for name, module in model.named_modules():
         if name.endswith(matrices) and hasattr(module, "base_layer"):
             raise InputError(
-                "editor=easyedit finds the MLPs' weights by name, and this peft= adapter renames "
-                "them. Merge it first, with PEFT's merge_and_unload()."
+                f"editor={editor.name} finds the MLPs' weights by name, and this peft= adapter "
+                "renames them. Merge it first, with PEFT's merge_and_unload()."
             )
 
 

@@ -31,6 +31,7 @@ class EasyEdit(Editor[EasyEditSettings]):
     name = "easyedit"
     settings_type = EasyEditSettings
     changes_weights = True
+    finds_weights_by_name = True
     edits_hold = "weights"
     # An edit is as large as the weights that it stands in for.
     facts_at_once = 1
