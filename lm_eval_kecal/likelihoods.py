@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, groupby, takewhile
+from itertools import accumulate, groupby, pairwise, starmap
 
 from lm_eval_kecal.engine.decoder import Decoder
 from lm_eval_kecal.engine.memory import BLANK, Memory
 from lm_eval_kecal.engine.packing import Pack, Span
 from lm_eval_kecal.errors import NumericsError
+from lm_eval_kecal.prefixes import shared_length
 from lm_eval_kecal.progress import progress_bar
 
 # Attending to this many remembered tokens takes about the memory of computing one.
@@ -33,7 +34,7 @@ def loglikelihoods(
     """Each one's loglikelihood, and whether it is the greedy one."""
     # Sorted, a sequence shares the most with the one before it.
     ordered = sorted(set(continuations))
-    shared = [0, *map(_shared, ordered, ordered[1:])]
+    shared = _shared(ordered)
     costs = {
         one: len(one.inputs) - known + math.ceil(known / PAST_PER_TOKEN)
         for one, known in zip(ordered, shared, strict=False)
@@ -51,9 +52,9 @@ def loglikelihoods(
     return [results[one] for one in continuations]
 
 
-def _shared(one: Continuation, other: Continuation) -> int:
-    pairs = zip(one.inputs, other.inputs, strict=False)
-    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+def _shared(ordered: Sequence[Continuation]) -> list[int]:
+    """How many of each one's inputs the one before it starts with."""
+    return [0, *starmap(shared_length, pairwise(one.inputs for one in ordered))]
 
 
 def _score_batch(decoder: Decoder, batch: list[Continuation]) -> list[tuple[float, bool]]:
@@ -61,7 +62,7 @@ def _score_batch(decoder: Decoder, batch: list[Continuation]) -> list[tuple[floa
     # A new memory hands out its slots in order.
     spans, places, count = [], [], 0
     rows: list[int] = []
-    for one, known in zip(batch, [0, *map(_shared, batch, batch[1:])], strict=True):
+    for one, known in zip(batch, _shared(batch), strict=True):
         fresh = one.inputs[known:]
         spans.append(Span(fresh, [BLANK + 1 + row for row in rows[:known]]))
         rows = [*rows[:known], *range(count, count + len(fresh))]

@@ -6,7 +6,7 @@ Attention, which transformers lets us replace, sets the sequences apart again.
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, groupby, takewhile
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from transformers import AttentionInterface
 
 from lm_eval_kecal.engine.batching import Budget
 from lm_eval_kecal.engine.memory import BLANK, Memory
+from lm_eval_kecal.prefixes import shared_length
 
 ATTENTION = "kecal_packed"
 # Each span gets a copy of its past, padded to the longest in its bucket. Up to this length, that
@@ -209,8 +210,7 @@ def _families(spans: Sequence[Span]) -> Iterator[tuple[int, list[int]]]:
         if span.tokens and len(span.past) > SHORT_PAST:
             by_start.setdefault(tuple(span.past[:SHORT_PAST]), []).append(index)
     for members in by_start.values():
-        columns = zip(*(spans[index].past for index in members), strict=False)
-        shared = sum(1 for _ in takewhile(lambda slots: len(set(slots)) == 1, columns))
+        shared = shared_length(*(spans[index].past for index in members))
         # A query also looks at its relatives' keys, to no use. So they are kept fewer.
         sizes = {i: len(spans[i].past) + len(spans[i].tokens) - shared for i in members}
         for family in Budget(shared).batches(members, sizes.__getitem__):

@@ -1,7 +1,6 @@
 """The forward passes of one batch, on each kind of model. What probes share is computed once."""
 
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
 
 from torch import Tensor
 
@@ -10,6 +9,7 @@ from lm_eval_kecal.engine.blanks import Padded
 from lm_eval_kecal.engine.decoder import Decoder
 from lm_eval_kecal.engine.memory import Memory
 from lm_eval_kecal.engine.packing import Pack, Rows, Span
+from lm_eval_kecal.prefixes import shared_length
 from lm_eval_kecal.scoring.branches import Branch
 from lm_eval_kecal.scoring.probes import Probe
 
@@ -88,5 +88,5 @@ class BlankPasses:
 
 
 def _trunk(tree: Tree) -> list[int]:
-    columns = zip(*(branch.text.context[:-1] for branch in tree), strict=False)
-    return [tokens[0] for tokens in takewhile(lambda tokens: len(set(tokens)) == 1, columns)]
+    starts = [branch.text.context[:-1] for branch in tree]
+    return starts[0][: shared_length(*starts)]
