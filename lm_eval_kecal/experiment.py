@@ -1,59 +1,31 @@
-"""Edits facts and answers questions about them, before and after."""
+"""One run's choices, and the order of its work: fit a part of the facts, answer, and go on."""
 
-import logging
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
-from functools import partial
-from importlib.metadata import version
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from lm_eval_kecal.collapse import PERPLEXITY_RATIO_LIMIT
-from lm_eval_kecal.edit import NO_EDIT, Edit
+from lm_eval_kecal.answering import Answer, Answerer, Question, UneditedScores
+from lm_eval_kecal.edit import Edit
 from lm_eval_kecal.edit_cache import EditCache, KeptEdits
-from lm_eval_kecal.edit_cache.records import Fitted
 from lm_eval_kecal.editors.base import Editor, NoEditor
 from lm_eval_kecal.editors.stored import Stored
 from lm_eval_kecal.engine.decoder import Decoder
 from lm_eval_kecal.engine.out_of_memory import within_memory
 from lm_eval_kecal.errors import InputError
-from lm_eval_kecal.facts import Fact, FactSet, held_apart, load_train_facts
-from lm_eval_kecal.facts.contradictions import contradictions, warn_of_contradictions
+from lm_eval_kecal.facts import Fact, FactSet
+from lm_eval_kecal.facts.contradictions import warn_of_contradictions
 from lm_eval_kecal.facts.prose import Prose
-from lm_eval_kecal.fitting import Tally, fitted_alone, fitted_jointly, part_size
+from lm_eval_kecal.fitting import Tally, collapses, fitted_alone, fitted_jointly, part_size
 from lm_eval_kecal.joint import Joint
-from lm_eval_kecal.likelihoods import Continuation, loglikelihoods
+from lm_eval_kecal.likelihoods import Continuation
 from lm_eval_kecal.progress import progress_bar, without_progress_bars
-from lm_eval_kecal.scoring import CONFIDENCES, Decoding, Probe, Score, score
+from lm_eval_kecal.record import record_of
+from lm_eval_kecal.scoring import CONFIDENCES
+from lm_eval_kecal.training_facts import TrainingFacts
 
-# Of the record in a results file.
-FORMAT_VERSION = 1
-
-# One model's scores without an edit, by all that decides them.
-UneditedScores = dict[Any, Any]
-
-logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Question:
-    """Put to the model under the edit of `fact` or, if not `edited`, to the base model."""
-
-    fact_set: FactSet
-    fact: Fact
-    query: str
-    answer: str
-    edited: bool
-    lead: str = ""
-    after: str = "."
-    decoding: Decoding = "length"
-
-
-@dataclass(frozen=True)
-class Answer:
-    score: Score
-    # None where no weights were changed.
-    collapsed: bool | None
+__all__ = ["Answer", "Experiment", "Question", "UneditedScores"]
 
 
 @dataclass
@@ -72,9 +44,7 @@ class Experiment:
     # None fits every edit anew.
     cache: EditCache | None = None
     joint: Joint | None = field(default=None, init=False)
-    _train_sets: dict[FactSet, FactSet] = field(default_factory=dict)
-    _held_apart: dict[FactSet, list[Fact]] = field(default_factory=dict)
-    _trained: dict[FactSet, dict[str, Any] | None] = field(default_factory=dict)
+    _joint_trained: dict[str, Any] | None = None
     _tallies: dict[FactSet, Tally] = field(default_factory=dict)
 
     @property
@@ -99,10 +69,6 @@ class Experiment:
     def is_joint(self) -> bool:
         return self.edits and self.mode != "single"
 
-    @property
-    def _joint_collapsed(self) -> bool | None:
-        return self.joint.collapsed if self.joint else None
-
     def taken_from(self, fact_set: FactSet) -> Sequence[Fact]:
         if (self.edit_count or 0) > len(fact_set.facts):
             raise InputError(
@@ -111,43 +77,38 @@ class Experiment:
             )
         return fact_set.facts[: self.edit_count]
 
-    def training(self, under_test: FactSet) -> list[Fact]:
-        # Apart from the whole file, so that --limit does not change what is shown.
-        if under_test not in self._held_apart:
-            self._held_apart[under_test] = held_apart(self._train_set(under_test), under_test)
-        return list(self._held_apart[under_test])
+    @cached_property
+    def _training(self) -> TrainingFacts:
+        return TrainingFacts(self.train_facts)
 
-    def _train_set(self, under_test: FactSet) -> FactSet:
-        if under_test not in self._train_sets:
-            self._train_sets[under_test] = load_train_facts(self.train_facts, under_test)
-        return self._train_sets[under_test]
+    def training(self, under_test: FactSet) -> list[Fact]:
+        return self._training.apart_from(under_test)
 
     def _training_for_editor(self, under_test: FactSet) -> Sequence[Fact]:
         self.editor.hold_apart(under_test)
         return self.training(under_test) if self.editor.needs_training_facts else ()
 
+    def prepare_editor(self, decoder: Decoder, under_test: FactSet) -> None:
+        """Has it learn from the base model now, ahead of any fitting."""
+        self.editor.prepare(decoder, self._training_for_editor(under_test))
+
     def describe(self, under_test: FactSet | None, with_training: bool = False) -> dict[str, Any]:
-        trained = under_test and (with_training or self.editor.needs_training_facts)
-        text = self.text if self.editor.gathers_statistics(self.mode) else None
-        return {
-            "format_version": FORMAT_VERSION,
-            "version": version("lm-eval-kecal"),
-            "editor": self.editor.name,
-            **({"editor_from": asdict(self.editor.origin)} if self.editor.origin else {}),
-            "settings": self.editor.settings.model_dump(mode="json"),
-            **({"statistics": text.describe_spare()} if text else {}),
-            "mode": self.mode,
-            "edits": self.joint and (self.editor.facts_held or len(self.joint.facts)),
-            **({"contradictions": len(contradictions(self.joint.facts))} if self.joint else {}),
-            "collapsed": self._joint_collapsed,
-            "confidence": self.confidence,
-            "bins": self.bins,
-            "facts": under_test and under_test.describe(),
-            "train_facts": self._train_set(under_test).describe()
-            if under_test and trained
-            else None,
-            "trained": under_test and self._trained.get(under_test),
-        }
+        used = with_training or self.editor.needs_training_facts
+        training = self._training.whole(under_test) if under_test and used else None
+        return record_of(self, under_test, training)
+
+    def trained(self, under_test: FactSet) -> dict[str, Any] | None:
+        """The editor's record of training, for all that it has fitted of these facts."""
+        if self.joint and self.joint.fact_set == under_test:
+            return self._joint_trained
+        return self._tallies.get(under_test, Tally()).described(self.editor)
+
+    def add_tallies(self, under_test: FactSet, tallies: Iterable[Tally]) -> None:
+        self._tallies[under_test] = sum(tallies, self.take_tally(under_test))
+
+    def take_tally(self, under_test: FactSet) -> Tally:
+        """Of the facts that were fitted one by one. The count then starts again."""
+        return self._tallies.pop(under_test, Tally())
 
     def joint_edit(self, decoder: Decoder) -> Edit:
         """The one edit of a run in batch or sequential mode. It is fitted on first use."""
@@ -161,8 +122,8 @@ class Experiment:
             training = self._training_for_editor(joint.fact_set)
             kept = self._kept_edits(decoder, joint.fact_set, training)
             fitted = fitted_jointly(self.editor, decoder, joint.facts, training, self.mode, kept)
-            self._trained[joint.fact_set] = fitted.trained
-            joint.collapsed = _collapsed(fitted, f"of {len(joint.facts)} facts")
+            self._joint_trained = fitted.trained
+            joint.collapsed = collapses(fitted, f"of {len(joint.facts)} facts")
             joint.edit = fitted.edit
         return joint.edit
 
@@ -184,7 +145,7 @@ class Experiment:
             asked.setdefault(question.fact_set, {}).setdefault(question.fact, []).append(question)
         answers: dict[Question, Answer] = {}
         for fact_set, by_fact in asked.items():
-            self._tallies.pop(fact_set, None)
+            self.take_tally(fact_set)
             answers |= self._answer_in_parts(decoder, fact_set, list(by_fact.values()))
         return [answers[question] for question in questions]
 
@@ -212,34 +173,13 @@ class Experiment:
     ) -> list[Answer]:
         facts = list({question.fact: None for question in questions if question.edited})
         edits, collapsed = self.fitted(decoder, fact_set, facts) if facts else ({}, {})
-        probes = [
-            Probe(
-                q.query,
-                q.answer,
-                edits[q.fact] if q.edited else NO_EDIT,
-                q.lead,
-                q.after,
-                q.decoding,
-            )
-            for q in questions
-        ]
-        scores = self._sharing_unedited(
-            probes,
-            lambda probe: (probe, self.decodes) if probe.edit is NO_EDIT else None,
-            lambda missing: within_memory(decoder, lambda: score(decoder, missing, self.decodes)),
-        )
-        return [Answer(s, collapsed.get(p.edit)) for s, p in zip(scores, probes, strict=True)]
+        return Answerer(decoder, self.unedited).answers(questions, edits, collapsed, self.decodes)
 
     def likelihoods(
         self, decoder: Decoder, continuations: Sequence[Continuation], edited: bool
     ) -> list[tuple[float, bool]]:
         """`edited` tells whether the caller has laid the joint edit over the model."""
-        label = "Scoring the edited model" if edited else "Scoring the unedited model"
-        return self._sharing_unedited(
-            continuations,
-            lambda continuation: None if edited else continuation,
-            lambda missing: within_memory(decoder, lambda: loglikelihoods(decoder, missing, label)),
-        )
+        return Answerer(decoder, self.unedited).likelihoods(continuations, edited)
 
     def fitted(
         self, decoder: Decoder, fact_set: FactSet, facts: list[Fact]
@@ -247,15 +187,13 @@ class Experiment:
         """Each fact's edit, and whether it collapses the model."""
         if self.is_joint:
             edit = self.joint_edit(decoder)
-            return dict.fromkeys(facts, edit), {edit: self._joint_collapsed}
+            return dict.fromkeys(facts, edit), {edit: self.joint.collapsed if self.joint else None}
         training = self._training_for_editor(fact_set)
         kept = self._kept_edits(decoder, fact_set, training)
         made = fitted_alone(self.editor, decoder, facts, training, kept)
         by_fact = dict(zip(facts, made, strict=True))
-        tally = self._tallies.setdefault(fact_set, Tally())
-        tally.add(by_fact)
-        self._trained[fact_set] = tally.described(self.editor)
-        collapsed = {own.edit: _collapsed(own, str(fact)) for fact, own in by_fact.items()}
+        self.add_tallies(fact_set, map(Tally.of, by_fact.values()))
+        collapsed = {own.edit: collapses(own, str(fact)) for fact, own in by_fact.items()}
         return {fact: own.edit for fact, own in by_fact.items()}, collapsed
 
     def _kept_edits(
@@ -265,27 +203,3 @@ class Experiment:
             return KeptEdits()
         opened = partial(cache.opened, decoder, fact_set, training, self.mode)
         return decoder.kept((cache, fact_set, self.mode), opened)
-
-    def _sharing_unedited(
-        self, asked: Sequence[Any], key: Callable[[Any], Any], compute: Callable[[Any], list[Any]]
-    ) -> list[Any]:
-        """`key` is None for what is asked of an edited model."""
-        shared = {} if self.unedited is None else self.unedited
-        known = {one: shared[key(one)] for one in asked if key(one) in shared}
-        if missing := [one for one in asked if one not in known]:
-            known |= zip(missing, compute(missing), strict=True)
-        shared |= {key(one): result for one, result in known.items() if key(one) is not None}
-        return [known[one] for one in asked]
-
-
-def _collapsed(fitted: Fitted, name: str) -> bool | None:
-    if (ratio := fitted.perplexity_ratio) is None:
-        return None
-    if ratio > PERPLEXITY_RATIO_LIMIT:
-        logger.warning(
-            "The edit %s collapsed the model: perplexity on ordinary text rose %.3g-fold. "
-            "It is kept, and counted in `collapsed`.",
-            name,
-            ratio,
-        )
-    return ratio > PERPLEXITY_RATIO_LIMIT

@@ -1,10 +1,12 @@
 """A run's edits: taken from the cache, or else fitted, checked for collapse and stored there."""
 
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from lm_eval_kecal.collapse import perplexity_ratios
+from lm_eval_kecal.collapse import PERPLEXITY_RATIO_LIMIT, perplexity_ratios
 from lm_eval_kecal.edit import NO_EDIT, Edit
 from lm_eval_kecal.edit_cache import KeptEdits
 from lm_eval_kecal.edit_cache.checkpoints import Checkpoints
@@ -21,26 +23,29 @@ CPU_PART, GPU_PART = 48, 192
 # Slots and whole weights are trained for one fact after another.
 SLOW_PART = 4
 
+logger = logging.getLogger(__name__)
 
+
+@dataclass(frozen=True)
 class Tally:
-    """The record of training for all parts together, whichever runs fitted them."""
+    """The record of training for many facts, whichever parts, runs or ranks fitted them."""
 
-    def __init__(self) -> None:
-        self._facts: set[Fact] = set()
-        self._edited: set[Fact] = set()
-        self._trained: dict[str, Any] | None = None
+    facts: int = 0
+    edited: int = 0
+    # What `describe_training` gave for one of them.
+    trained: dict[str, Any] | None = None
 
-    def add(self, fitted: Mapping[Fact, Fitted]) -> None:
-        for fact, own in fitted.items():
-            self._facts.add(fact)
-            if own.edit is not NO_EDIT:
-                self._edited.add(fact)
-            if fact in self._edited or not self._edited:
-                self._trained = own.trained
+    @classmethod
+    def of(cls, fitted: Fitted) -> "Tally":
+        return cls(1, int(fitted.edit is not NO_EDIT), fitted.trained)
+
+    def __add__(self, other: "Tally") -> "Tally":
+        # A record from a call that edited nothing may lack the size of an edit.
+        telling = max(other, self, key=lambda own: (own.edited > 0, own.facts > 0))
+        return Tally(self.facts + other.facts, self.edited + other.edited, telling.trained)
 
     def described(self, editor: Editor[Any]) -> dict[str, Any] | None:
-        counts = len(self._facts), len(self._edited)
-        return self._trained and editor.recounted(self._trained, *counts)
+        return self.trained and editor.recounted(self.trained, self.facts, self.edited)
 
 
 def part_size(editor: Editor[Any], decoder: Decoder) -> int | None:
@@ -100,6 +105,20 @@ def fitted_jointly(
     kept.store({name: fitted})
     checkpoints.discard()
     return fitted
+
+
+def collapses(fitted: Fitted, name: str) -> bool | None:
+    """Warns if it does. None where no weights were changed."""
+    if (ratio := fitted.perplexity_ratio) is None:
+        return None
+    if ratio > PERPLEXITY_RATIO_LIMIT:
+        logger.warning(
+            "The edit %s collapsed the model: perplexity on ordinary text rose %.3g-fold. "
+            "It is kept, and counted in `collapsed`.",
+            name,
+            ratio,
+        )
+    return ratio > PERPLEXITY_RATIO_LIMIT
 
 
 def _checked(editor: Editor[Any], decoder: Decoder, edits: list[Edit]) -> list[Fitted]:

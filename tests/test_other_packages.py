@@ -13,7 +13,7 @@ from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.facts import load_facts, load_train_facts
 from lm_eval_kecal.harness.runs import Tasks
 from lm_eval_kecal.study.config import Study
-from lm_eval_kecal.study.plan import plan
+from lm_eval_kecal.study.plan import folder_of, jobs_of
 
 EXAMPLE = Path(__file__).parents[1] / "examples/plugin"
 
@@ -80,7 +80,7 @@ def test_a_study_runs_a_cell_again_for_a_new_version(other, tiny_folder, tmp_pat
     tasks, folders = Tasks(["counterfact_original"], None), set()
     for version in ("1", "2", "2"):
         other("kecal_editors", "[type('Mine', (Remind,), {'name': 'mine'})]", version)
-        folders.add(plan(study.cells()[0], tasks, tmp_path).folder)
+        folders.add(folder_of(jobs_of(study.cells())[0], tasks, tmp_path))
     assert len(folders) == 2
 
 

@@ -20,9 +20,11 @@ import torch.distributed as dist
 from lm_eval import evaluator
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lm_eval_kecal.edit import Edit, LowRank, Slots
+from lm_eval_kecal.edit import NO_EDIT, Edit, LowRank, Slots
+from lm_eval_kecal.editors import EDITORS
+from lm_eval_kecal.editors.base import Editor
 from lm_eval_kecal.errors import InputError
-from lm_eval_kecal.harness import messages, sharing
+from lm_eval_kecal.harness import messages
 from lm_eval_kecal.harness.model import EditedLM
 from lm_eval_kecal.harness.ranks import Ranks
 from lm_eval_kecal.harness.runs import Tasks
@@ -258,11 +260,59 @@ def test_only_our_own_values_travel():
         messages.decoded({"object": ["pathlib", "Path", {"dict": []}]}, None)
 
 
-def test_the_ranks_records_of_training_become_one():
-    idle, busy = {"facts": 2, "slots": 0}, {"facts": 1, "slots": 8}
-    assert sharing._merged([idle, busy], ["facts"]) == {"facts": 3, "slots": 8}
-    with pytest.raises(InputError, match="different trained editors"):
-        sharing._merged([{"sha256": "a"}, {"sha256": "b"}], [])
+class Counting(Editor):
+    """It edits the facts of rank 1 alone."""
+
+    name = "counting"
+    file = "one"
+
+    def fit(self, decoder, facts, training=()):
+        edits = [Edit(prefix="So. ") if f in tiny.DEMO.facts[1::3] else NO_EDIT for f in facts]
+        size = max(len(edit.prefix) for edit in edits)
+        self.record = {"sha256": self.file, "seen": len(facts), "size": size}
+        return edits
+
+    def describe_training(self):
+        return self.record
+
+    def recounted(self, trained, facts, edited):
+        return trained | {"seen": facts, "share": edited / facts}
+
+
+def test_any_editors_record_is_recounted_over_the_ranks(tiny_folder, task_manager, monkeypatch):
+    monkeypatch.setitem(EDITORS, "counting", Counting)
+    monkeypatch.setenv("KECAL_EDIT_CACHE_GB", "0")
+    lms = [EditedLM(tiny_folder, editor="counting", facts="demo", device="cpu") for _ in range(3)]
+    tasks = [task_manager.load(["counterfact_original"]) for _ in lms]
+
+    def work(ranks):
+        lm = lms[ranks.rank]
+        lm.ranks = ranks
+        run = evaluator.evaluate(lm, tasks[ranks.rank], limit=limit, bootstrap_iters=0)
+        return run and run["configs"]["counterfact_original"]["metadata"]["kecal"]["trained"]
+
+    # The second run leaves a rank idle, and counts nothing of the first.
+    for limit, share in ((5, 2 / 5), (2, 1 / 2)):
+        expected = {"sha256": "one", "seen": limit, "size": 4, "share": share}
+        assert on_three_ranks(work) == [expected, None, None]
+    lms[1].experiment.editor.file = "another"
+    assert all("different trained editors" in str(error) for error in on_three_ranks(work))
+
+
+def test_rank_0s_sampled_contexts_hold_for_all(tiny_folder, task_manager):
+    arguments = rank_runs.ROME | {"editor.seed": 1, "facts": "demo", "device": "cpu"}
+    lms = [EditedLM(tiny_folder, **arguments) for _ in range(3)]
+    tasks = [task_manager.load(["counterfact_original"]) for _ in lms]
+
+    def work(ranks):
+        lm = lms[ranks.rank]
+        lm.ranks = ranks
+        evaluator.evaluate(lm, tasks[ranks.rank], limit=1, bootstrap_iters=0)
+        return lm.experiment.editor.settings.context_templates
+
+    # Only rank 0 has a fact, so the others have sampled nothing themselves.
+    first, *others = on_three_ranks(work)
+    assert len(first) == 21 and others == [first, first]
 
 
 def test_under_a_launcher_a_loaded_model_runs_alone_and_a_study_is_refused(monkeypatch):

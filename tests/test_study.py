@@ -12,14 +12,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import LlamaConfig, T5Config
 
-from lm_eval_kecal import experiment
+from lm_eval_kecal import answering
 from lm_eval_kecal.editors import EDITORS
 from lm_eval_kecal.editors.rome import Rome
 from lm_eval_kecal.errors import InputError
+from lm_eval_kecal.harness.arguments import Arguments
 from lm_eval_kecal.harness.model import EditedLM
 from lm_eval_kecal.harness.runs import Tasks
 from lm_eval_kecal.study.config import Study, read_study
-from lm_eval_kecal.study.plan import plan
+from lm_eval_kecal.study.plan import folder_of, jobs_of
 from lm_eval_kecal.study.run import run_study
 
 CONFIGS = Path(__file__).parents[1] / "harness_configs"
@@ -83,7 +84,7 @@ def test_a_shipped_calinet_study_fits_t5(name, pararel, wikitext, monkeypatch):
     monkeypatch.setattr("transformers.AutoConfig.from_pretrained", lambda _: T5Config())
     for cell in cells:
         cell.model_args.update(facts=str(pararel), text=str(wikitext))
-    assert len({plan(cell, tasks, Path("out")).folder for cell in cells[-2:]}) == 2
+    assert len({folder_of(job, tasks, Path("out")) for job in jobs_of(cells[-2:])}) == 2
     assert len(cells) == CALINET[name]
 
 
@@ -99,7 +100,7 @@ def test_the_shipped_drift_study_runs_on_a_stock_task_and_scores_it_unedited_onc
     (tmp_path / "tasks/arc.yaml").write_text(yaml.safe_dump(task))
     editors = [drift["editors"][0] | ROME | {"sweep": {"edits": [1, 2]}}]
     path = study_file(tasks=drift["tasks"], editors=editors, include_path=str(tmp_path / "tasks"))
-    passes = calls(monkeypatch, experiment, "loglikelihoods")
+    passes = calls(monkeypatch, answering, "loglikelihoods")
     for _ in range(2):
         assert command("study", path, "-o", tmp_path / "out")[0] == 0
     assert [label.split()[2] for *_, label in passes] == ["edited", "unedited", "edited"]
@@ -113,7 +114,7 @@ def test_a_shipped_study_is_the_papers_grid_and_fits_its_models(name, knowedit, 
     config = LlamaConfig(num_hidden_layers=depth, hidden_size=width, num_attention_heads=1)
     tasks = Tasks(study.tasks)
     monkeypatch.setattr("transformers.AutoConfig.from_pretrained", lambda _: config)
-    folders = [plan(cell, tasks, Path("out")).folder.name for cell in study.cells()]
+    folders = [folder_of(job, tasks, Path("out")).name for job in jobs_of(study.cells())]
     assert [name.split("-")[-2] for name in folders] == ["none", "rome", "mend", "ike"] * models
     assert set(tasks.loaded) == {"counterfact_original", "counterfact_paraphrase"}
 
@@ -145,11 +146,15 @@ def test_a_model_loads_once_and_its_unedited_scores_are_shared_with_no_other(
 ):
     tiny.model("qwen2").save_pretrained(shutil.copytree(tiny_folder, tmp_path / "second"))
     loads = calls(monkeypatch, EditedLM, "_create_model")
-    scored = calls(monkeypatch, experiment, "score")
+    splits = calls(monkeypatch, Arguments, "split")
+    scored = calls(monkeypatch, answering, "score")
     editors = [ROME | {"sweep": {"editor.layer": [0, 1]}}, "none"]
     path = study_file(models=[tiny_folder, str(tmp_path / "second")], editors=editors)
     folders = run_study(read_study(path), tmp_path).folders
     assert len(loads) == 2
+    # Once for each cell, and for each model.
+    assert len(splits) == 6 + 2
+    assert len({id(job.arguments.facts) for job in jobs_of(read_study(path).cells())}) == 1
     assert [len(set(probes)) for _, probes, _ in scored] == [12, 6, 12, 6]
     before = [results(f)["results"]["counterfact_original"]["pre_conf,none"] for f in folders]
     assert len(set(before[:3])) == len(set(before[3:])) == 1 and before[0] != before[3]
@@ -188,7 +193,7 @@ def test_a_cells_folder_follows_its_weights_and_training_facts_but_not_its_batch
     def folder(**model_args):
         model = {"pretrained": str(weights.parent), "subfolder": "step2"}
         path = study_file(models=model, editors="ike", model_args={"facts": own} | model_args)
-        return plan(read_study(path).cells()[0], tasks, tmp_path).folder
+        return folder_of(*jobs_of(read_study(path).cells()), tasks, tmp_path)
 
     seen = [folder()]
     assert folder(batch_size=2) == seen[0]
@@ -199,11 +204,11 @@ def test_a_cells_folder_follows_its_weights_and_training_facts_but_not_its_batch
 
 
 def test_a_group_makes_another_cell_than_its_tasks(study_file, tmp_path):
-    cell = read_study(study_file()).cells()[0]
+    job = jobs_of(read_study(study_file()).cells())[0]
     (tmp_path / "g.yaml").write_text("group: g\ntask: [counterfact]\n")
     plain, grouped = Tasks(["counterfact"]), Tasks(["g"], str(tmp_path))
     assert plain.loaded.keys() == grouped.loaded.keys()
-    assert plan(cell, plain, tmp_path).folder != plan(cell, grouped, tmp_path).folder
+    assert folder_of(job, plain, tmp_path) != folder_of(job, grouped, tmp_path)
 
 
 def test_it_survives_a_failed_cell_and_a_missing_model(command, study_file, tiny_folder, tmp_path):
@@ -245,6 +250,8 @@ def test_a_cell_whose_samples_were_not_written_is_not_done(study_file, tmp_path,
         ({"editors": [ROME | {"sweep": {"bins": 4}}]}, "valid list"),
         ({"editors": [ROME | {"sweep": dict.fromkeys("abcde", [0] * 9)}]}, "limit is 10,000"),
         ({"model_args": {"editor": "ike"}}, "Put it under editors"),
+        ({"editors": [ROME | {"mode": "single", "edits": 2}]}, "goes with mode=batch"),
+        ({"editors": [{"editor": "rome", "edits": 2}]}, "goes with mode=batch"),
         ({"models": []}, "models: "),
         ({"limit": 0}, "limit: "),
         ({"tasks": ["counterfat"]}, "The closest: counterfact"),

@@ -1,7 +1,7 @@
 """The model arguments that `edited-hf` adds to `hf`'s, checked before any model loads."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from inspect import signature
@@ -10,7 +10,7 @@ from typing import Any
 from lm_eval_kecal.architectures import Architecture
 from lm_eval_kecal.calibration import check_bins
 from lm_eval_kecal.edit_cache import EditCache
-from lm_eval_kecal.editors import editor_type, make_editor
+from lm_eval_kecal.editors import EDITORS, editor_type, make_editor
 from lm_eval_kecal.editors.base import MODES
 from lm_eval_kecal.errors import InputError, unknown
 from lm_eval_kecal.experiment import Experiment, UneditedScores
@@ -47,7 +47,12 @@ class Arguments:
     text: Prose | None
 
     @classmethod
-    def split(cls, model_args: Mapping[str, Any]) -> tuple["Arguments", dict[str, Any]]:
+    def split(
+        cls,
+        model_args: Mapping[str, Any],
+        facts_of: Callable[[str], FactSet] = load_facts,
+        prose_of: Callable[[str], Prose] = read_prose,
+    ) -> tuple["Arguments", dict[str, Any]]:
         """Ours, and the rest."""
         # lm-eval leaves the space of "a=1, b=2" in the key.
         rest = {key.strip(): value for key, value in model_args.items()}
@@ -60,6 +65,9 @@ class Arguments:
             raise unknown("mode", own["mode"], MODES)
         if own["edits"] is not None and (type(own["edits"]) is not int or own["edits"] < 1):
             raise InputError(f"edits must be a number of facts, not {own['edits']!r}.")
+        # Settings or a plugin's own code may change the default, once the editor is made.
+        known = editor in EDITORS.values() and not settings and own["hparams"] is None
+        _check_edit_count(own["edits"], own["mode"] or (editor.modes[0] if known else None))
         if own["confidence"] not in CONFIDENCES:
             raise unknown("confidence", own["confidence"], CONFIDENCES)
         check_bins(own["bins"])
@@ -76,13 +84,13 @@ class Arguments:
             editor=editor.name,
             settings=settings,
             hparams=hparams,
-            facts=None if facts is None else load_facts(facts),
+            facts=None if facts is None else facts_of(facts),
             train_facts=train_facts,
             confidence=own["confidence"],
             bins=own["bins"],
             mode=own["mode"],
             edit_count=own["edits"],
-            text=None if text is None else read_prose(text),
+            text=None if text is None else prose_of(text),
         )
         return arguments, rest
 
@@ -95,8 +103,7 @@ class Arguments:
                 f"With these settings, editor={editor.name} has no mode={mode}. "
                 f"Give mode={' or mode='.join(editor.modes)}."
             )
-        if mode == "single" and self.edit_count is not None:
-            raise InputError("edits= goes with mode=batch or mode=sequential. Here, use --limit.")
+        _check_edit_count(self.edit_count, mode)
         editor.text = self.text
         experiment = Experiment(
             editor,
@@ -114,6 +121,11 @@ class Arguments:
             if editor.needs_training_facts:
                 experiment.training(self.facts)
         return experiment
+
+
+def _check_edit_count(count: int | None, mode: str | None) -> None:
+    if mode == "single" and count is not None:
+        raise InputError("edits= goes with mode=batch or mode=sequential. Here, use --limit.")
 
 
 def _path(arguments: Mapping[str, Any], key: str) -> str | None:

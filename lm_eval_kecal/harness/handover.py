@@ -14,8 +14,6 @@ import numpy as np
 import torch
 
 from lm_eval_kecal.cache import cache_folder
-from lm_eval_kecal.editors.rome.prompts import in_contexts
-from lm_eval_kecal.editors.rome.settings import SearchSettings
 from lm_eval_kecal.engine.decoder import Decoder
 from lm_eval_kecal.experiment import Experiment
 from lm_eval_kecal.facts import FactSet
@@ -24,19 +22,16 @@ from lm_eval_kecal.harness.ranks import Ranks
 from lm_eval_kecal.temporary import overridden, updated
 from lm_eval_kecal.tensor_files import noting_files
 
-CONTEXTS = "context_templates"
-
 
 def learn(experiment: Experiment, decoder: Decoder, fact_sets: Sequence[FactSet]) -> dict[str, Any]:
     """Gives the settings that were sampled, and the hash of each file of the cache that it used."""
-    editor, settings = experiment.editor, {}
-    if isinstance(editor.settings, SearchSettings):
-        editor.settings, _ = in_contexts(decoder, editor.settings, [])
-        settings[CONTEXTS] = editor.settings.context_templates
+    editor = experiment.editor
+    editor.sample_settings(decoder)
+    settings = {name: getattr(editor.settings, name) for name in editor.sampled_settings}
     with noting_files() as used:
         if editor.needs_training_facts or editor.gathers_statistics("single"):
             for fact_set in fact_sets:
-                editor.prepare(decoder, experiment._training_for_editor(fact_set))
+                experiment.prepare_editor(decoder, fact_set)
     cache = cache_folder()
     kept = sorted(path for path in used if path.is_relative_to(cache) and path.exists())
     files = {str(path.relative_to(cache)): stamp(str(path)) for path in kept}

@@ -16,6 +16,7 @@ from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.experiment import Answer, Question
 from lm_eval_kecal.facts import FactSet
 from lm_eval_kecal.fingerprint import config_of, fingerprint
+from lm_eval_kecal.fitting import Tally
 from lm_eval_kecal.harness import handover
 from lm_eval_kecal.harness.messages import Unsendable
 from lm_eval_kecal.harness.ranks import Ranks
@@ -24,9 +25,6 @@ from lm_eval_kecal.temporary import overridden
 
 if TYPE_CHECKING:
     from lm_eval_kecal.harness.model import EditedLM
-
-# What an editor's record counts over the facts that it fitted.
-COUNTS = {"calinet": ("facts", "trained_facts")}
 
 
 def shared(
@@ -52,20 +50,20 @@ class _Member:
         joint = self.experiment.joint
         self.fact_sets = [joint.fact_set] if joint else fact_sets
         # An earlier run's are not to be counted again.
-        self.trained()
+        self.take_tallies()
 
     def setup(self) -> dict[str, str]:
         """All that must be the same on every rank, by the name that the user knows."""
         lm, experiment = self.lm, self.experiment
         records = [experiment.describe(fact_set) for fact_set in self.fact_sets]
-        # Rank 0's contexts hold for all.
-        settings = experiment.editor.settings.model_dump(exclude={handover.CONTEXTS})
+        editor = experiment.editor
+        settings = editor.settings.model_dump(exclude={*editor.sampled_settings})
         parts = {
             "version of lm-eval-kecal": version("lm-eval-kecal"),
             "model's config": config_of(lm.model),
             "dtype": [lm.model.dtype, lm.mixed_precision_dtype, lm.softmax_dtype],
             "tokenizer": [lm.fact_tokenizer().fingerprint(), lm.max_length],
-            "editor": [experiment.editor.name, settings],
+            "editor": [editor.name, settings],
             "mode": experiment.mode,
             "choice of facts": experiment.joint and [*map(str, experiment.joint.facts)],
             "confidence": experiment.confidence,
@@ -92,9 +90,8 @@ class _Member:
             questions.append(Question(fact_set=fact_set, fact=fact_set.facts[index], **rest))
         return self.lm.answer_alone(questions)
 
-    def trained(self) -> list[dict[str, Any] | None]:
-        """Takes the records of training out of the experiment."""
-        return [self.experiment._trained.pop(fact_set, None) for fact_set in self.fact_sets]
+    def take_tallies(self) -> list[Tally]:
+        return [self.experiment.take_tally(fact_set) for fact_set in self.fact_sets]
 
 
 class Leader(_Member):
@@ -121,7 +118,7 @@ class Leader(_Member):
             items.append([which, places[which][rest.pop("fact")], rest])
         answers = self._dealt("answer", items, [(which, index) for which, index, _ in items])
         if not self.experiment.is_joint:
-            self._gather_training()
+            self._gather_tallies()
         return answers
 
     def respond(self, method: str, requests: Sequence[Instance], edited: bool) -> list[Any]:
@@ -166,25 +163,18 @@ class Leader(_Member):
             ranks.send(peer, ["learned", learned])
             handover.hand_over(ranks, peer, learned)
 
-    def _gather_training(self) -> None:
-        by_rank = [self.trained()]
+    def _gather_tallies(self) -> None:
+        by_rank = [self.take_tallies()]
         for peer in self.ranks.peers:
-            self.ranks.send(peer, ["trained", None])
+            self.ranks.send(peer, ["tallies", None])
             by_rank.append(self.ranks.receive(peer))
-        for fact_set, *records in zip(self.fact_sets, *by_rank, strict=True):
-            given = [record for record in records if record is not None]
-            counts = COUNTS.get(self.experiment.editor.name, ())
-            self.experiment._trained[fact_set] = _merged(given, counts) if given else None
-
-
-def _merged(records: list[dict[str, Any]], counts: Sequence[str]) -> dict[str, Any]:
-    if len({record.get("sha256") for record in records}) > 1:
-        raise InputError(
-            "The ranks used different trained editors. Give every machine the same editor.path."
-        )
-    # A rank that had nothing to train reports zeros.
-    firsts = {key: value for own in reversed(records) for key, value in own.items() if value}
-    return records[0] | firsts | {key: sum(own[key] for own in records) for key in counts}
+        for fact_set, *tallies in zip(self.fact_sets, *by_rank, strict=True):
+            if len({own.trained.get("sha256") for own in tallies if own.trained is not None}) > 1:
+                raise InputError(
+                    "The ranks used different trained editors. Give every machine the same "
+                    "editor.path."
+                )
+            self.experiment.add_tallies(fact_set, tallies)
 
 
 class Follower(_Member):
@@ -201,7 +191,7 @@ class Follower(_Member):
                         experiment.joint.edit, experiment.joint.collapsed = edit, collapsed
                     case ["learned", learned]:
                         undo.enter_context(handover.taken_over(ranks, experiment, learned))
-                    case ["trained", _]:
-                        ranks.send(0, self.trained())
+                    case ["tallies", _]:
+                        ranks.send(0, self.take_tallies())
                     case [kind, share]:
                         ranks.send(0, self.work(kind, share))

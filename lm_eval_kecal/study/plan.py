@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from transformers import AutoConfig
 
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.experiment import Experiment
+from lm_eval_kecal.facts import load_facts
+from lm_eval_kecal.facts.prose import read_prose
 from lm_eval_kecal.files import stamp
 from lm_eval_kecal.harness.arguments import Arguments
 from lm_eval_kecal.harness.runs import Tasks
@@ -29,23 +32,27 @@ INCIDENTAL = ("batch_size", "max_batch_size", "device")
 @dataclass(frozen=True)
 class Job:
     cell: Cell
+    arguments: Arguments
     # The arguments that load the model. Jobs with equal ones share it.
     loading: dict[str, Any]
-    folder: Path
 
 
-def check(cells: Sequence[Cell]) -> None:
+def jobs_of(cells: Sequence[Cell]) -> list[Job]:
     """Raises what is wrong whichever model loads."""
+    # So that a large grid holds one copy of its facts.
+    readers = cache(load_facts), cache(read_prose)
+    jobs = []
     for cell in cells:
         try:
-            Arguments.split(cell.model_args)
+            jobs.append(Job(cell, *Arguments.split(cell.model_args, *readers)))
         except InputError as error:
             raise InputError(f"{cell}: {error}") from None
+    return jobs
 
 
-def plan(cell: Cell, tasks: Tasks, out: Path) -> Job:
-    """The folder is named after all that the cell reads."""
-    arguments, loading = Arguments.split(cell.model_args)
+def folder_of(job: Job, tasks: Tasks, out: Path) -> Path:
+    """It is named after all that the cell reads."""
+    cell, arguments, loading = job.cell, job.arguments, job.loading
     where = {key: loading[key] for key in CONFIG_KEYS if key in loading}
     experiment = arguments.experiment(AutoConfig.from_pretrained(loading["pretrained"], **where))
     shots = bool(cell.options["num_fewshot"])
@@ -62,7 +69,7 @@ def plan(cell: Cell, tasks: Tasks, out: Path) -> Job:
     digest = hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
     words = f"{Path(loading['pretrained']).name} {experiment.editor.name}"
     name = re.sub(r"[^\w.]+", "-", words, flags=re.ASCII).strip("-.")[:100]
-    return Job(cell, loading, out / f"{name}-{digest[:10]}")
+    return out / f"{name}-{digest[:10]}"
 
 
 def _describe(task: Any, experiment: Experiment, shots: bool) -> Any:
