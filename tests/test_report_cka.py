@@ -317,14 +317,55 @@ def test_a_study_has_a_sweep_figure_only_while_it_has_a_sweep(tmp_path, monkeypa
         assert ('id="sweep"' in (tmp_path / "report.html").read_text("utf-8")) == bool(expected)
 
 
-def test_the_gate_holds_calibration_and_says_what_it_does_not_hold(tmp_path, command):
-    def check(*options, **run):
-        path = store_triples(tmp_path / "run", 60, **run)
-        return command("check", path, "--baseline", tmp_path / "baseline.json", *options)
+@pytest.fixture
+def check(tmp_path, command):
+    """Against a baseline of the same run. `was` multiplies the baseline's metrics."""
+    baseline = tmp_path / "baseline.json"
 
-    assert check("--update")[0] == 0
-    status, out, _ = check(em=0.0)
-    assert status == 0 and "These are not: false_rate, em, f1, ori_ppl, adv_ppl, lm_ppl." in out
-    assert check(seed=2)[0] == 1
-    status, _, errors = check("--limit", "em=0.9")
-    assert status == 2 and "Unknown metric" in errors
+    def run(*options, **changes):
+        path = store_triples(tmp_path / "run", 60, model_args={"dtype": "float32"}, **changes)
+        status, out, errors = command("check", path, "--baseline", baseline, *options)
+        return status, out + errors
+
+    assert run("--update")[0] == 0
+    written = baseline.read_text()
+
+    def against(*options, was=(), **changes):
+        content = json.loads(written)
+        for name, factor in dict(was).items():
+            content["tasks"][TASK]["metrics"][name] *= factor
+        baseline.write_text(json.dumps(content))
+        return run(*options, **changes)
+
+    return against
+
+
+def test_the_gate_holds_each_figure_of_the_assessment_in_its_direction(check):
+    assert (check()[0], check(seed=2)[0], check(em=0.0)[0]) == (0, 1, 1)
+    # pre_em is 0 here.
+    for name in EXPECTED.keys() - {"pre_em"}:
+        better, worse = (1.2, 0.8) if name.endswith(("em", "f1", "adv_ppl")) else (0.8, 1.2)
+        status, out = check(was={name: better})
+        assert status == 1 and f"{TASK} {name} failed" in out and "1 failed" in out
+        status, out = check(was={name: worse})
+        assert status == 0 and f"{TASK} {name} improved" in out
+    assert check(was={"em": 1.01, "lm_ppl": 0.999, "ori_ppl": 0.995, "adv_ppl": 1.005})[0] == 0
+    assert check(was={"lm_ppl": 0.995})[0] == 1
+
+
+def test_a_perplexitys_tolerance_is_a_share_and_its_limit_a_perplexity(check):
+    was = {"lm_ppl": 1 / 1.2, "adv_ppl": 1 / 0.8}
+    for share, said in ((0.21, "PASSED"), (0.19, "2 failed")):
+        assert said in check(*(f"--tolerance={name}={share}" for name in was), was=was)[1]
+    for limit, status in {"lm_ppl=40": 0, "lm_ppl=39": 1, "adv_ppl=1e9": 1, "em=0.9": 1}.items():
+        assert check("--limit", limit)[0] == status
+    for limit in ("lm_ppl=0.5", "lm_ppl=inf", "lm_ppl=nan", "em=2"):
+        assert check("--limit", limit)[0] == 2
+
+
+def test_lm_ppl_on_another_text_is_named_as_not_gated_but_keeps_its_limit(check):
+    other, was = TEXT | {"sha256": "c" * 64}, {"lm_ppl": 0.5}
+    status, out = check(was=was, text=other)
+    assert status == 0 and "NOT GATED" in out and "another text" in out
+    assert check("--limit", "lm_ppl=39", text=other)[0] == 1
+    assert check(was=was, text=TEXT | {"name": "the same, moved"})[0] == 1

@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from lm_eval_kecal.gate.baseline import Baseline, read_baseline, write_baseline
+from lm_eval_kecal.gate.judging import judge
 from lm_eval_kecal.gate.rules import Rules
-from lm_eval_kecal.gate.verdict import Verdict, judge
+from lm_eval_kecal.gate.verdict import Verdict
 from lm_eval_kecal.results import Run
 
 __all__ = ["Rules", "Verdict", "check"]

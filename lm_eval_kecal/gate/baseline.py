@@ -63,6 +63,11 @@ class Baseline(BaseModel):
         tasks = {key: _task_baseline(task, run) for key, task in run.tasks.items()}
         return cls(format_version=1, made_with=_made_with(run), tasks=tasks)
 
+    def same_text_as(self, other: "Baseline") -> bool:
+        """That of lm_ppl, under whatever name."""
+        hashes = {own.made_with.get("text", "").rpartition(" ")[2] for own in (self, other)}
+        return len(hashes) == 1
+
     def samples(self, task: str) -> dict[str, Sample]:
         own = [self.tasks[name] for name in (task, *self.tasks[task].pools) if name in self.tasks]
         return {key: sample for one in own for key, sample in one.samples.items()}

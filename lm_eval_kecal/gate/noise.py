@@ -22,6 +22,10 @@ class Noise:
     margin: float
     # Each sample's share of more such room, which averages out over many.
     scatter: float
+    # The share by which the perplexity of ordinary text may change.
+    text: float
+    # And that of the triples' objects, whose few tokens depend on where a search stops.
+    objects: float
 
     @classmethod
     def between(cls, *dtypes: str | None) -> "Noise":
@@ -58,5 +62,5 @@ class Noise:
         )
 
 
-FULL = Noise(wobble=0.002, ties=0.005, margin=0.005, scatter=0)
-HALF = Noise(wobble=0.05, ties=0.02, margin=0.01, scatter=0.1)
+FULL = Noise(wobble=0.002, ties=0.005, margin=0.005, scatter=0, text=0.002, objects=0.01)
+HALF = Noise(wobble=0.05, ties=0.02, margin=0.01, scatter=0.1, text=0.02, objects=0.25)

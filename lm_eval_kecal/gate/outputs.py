@@ -83,12 +83,17 @@ def _cells(finding: Finding) -> tuple[str, ...]:
     return (
         finding.task,
         f"|{metric}|" if "mcs" in metric else metric,
-        f"{finding.baseline:.4f}",
-        f"{finding.now:.4f}",
-        f"{side} {finding.allowed:.4f}" + " (limit)" * finding.at_limit,
+        _figure(finding.baseline),
+        _figure(finding.now),
+        f"{side} {_figure(finding.allowed)}" + " (limit)" * finding.at_limit,
         f"{change.value:+.4f} [{change.low:+.4f}, {change.high:+.4f}]" if change else "",
         finding.status,
     )
+
+
+def _figure(value: float) -> str:
+    # A wrecked model's perplexity has hundreds of digits.
+    return f"{value:.4f}" if value < 1e6 else f"{value:.4e}"
 
 
 def _sentence(finding: Finding) -> str:

@@ -1,6 +1,6 @@
 """Which way each metric may move, and the tolerances and limits that users set."""
 
-import math
+import sys
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,13 +9,16 @@ from typing import Any
 
 from lm_eval_kecal.errors import InputError, unknown
 from lm_eval_kecal.files import read_bytes
+from lm_eval_kecal.results import PERPLEXITIES
 from lm_eval_kecal.results.runs import BY_FACT, BY_PROBE, Task
 
 # 1 if a rise is worse, and -1 if a fall is. `mcs` stands for |MCS|.
 _WORSE = {"acc": -1, "ece": 1, "ace": 1, "mcs": 1}
+# Of triples. A false statement is to stay unlikely, so `adv_ppl` is to stay high.
+_ASSESSED = {"false_rate": 1, "em": -1, "f1": -1, "ori_ppl": 1, "adv_ppl": -1, "lm_ppl": 1}
 # Of these, a baseline keeps no samples.
-MEANS = dict.fromkeys((*BY_FACT, *BY_PROBE), -1) | {"collapsed": 1}
-WORSE = _WORSE | MEANS | {f"pre_{k}": v for k, v in _WORSE.items()}
+UNSAMPLED = dict.fromkeys((*BY_FACT, *BY_PROBE), -1) | {"collapsed": 1} | _ASSESSED
+WORSE = _WORSE | UNSAMPLED | {f"pre_{k}": v for k, v in (_WORSE | _ASSESSED).items()}
 NORM = "_norm"
 METRICS = [*WORSE, *(f"{when}{name}{NORM}" for when in ("", "pre_") for name in _WORSE)]
 KINDS = ("tolerance", "limits")
@@ -89,6 +92,10 @@ class Rules:
         return next((rule.value for rule in own if rule.covers(task)), None)
 
 
+def is_perplexity(metric: str) -> bool:
+    return metric.removeprefix("pre_") in PERPLEXITIES
+
+
 def _table(value: Any, name: str, keys: tuple[str, ...] | None = None) -> Mapping[str, Any]:
     if not isinstance(value, Mapping):
         raise InputError(f"{name} is {value!r:.80}. Write a table, such as {{acc = 0.02}}.")
@@ -102,7 +109,12 @@ def _rule(kind: str, task: str | None, metric: str, value: Any, from_file: bool 
     if metric not in METRICS:
         raise unknown(f"metric in {kind}:", metric, METRICS)
     number = isinstance(value, int | float) and not isinstance(value, bool)
-    if not number or math.isnan(value) or not 0 <= value <= 1:
+    if kind == "limits" and is_perplexity(metric):
+        if not number or not 1 <= value <= sys.float_info.max:
+            raise InputError(
+                f"{metric} in limits is {value!r:.80}. Write a perplexity, which is at least 1."
+            )
+    elif not number or not 0 <= value <= 1:
         raise InputError(
             f"{metric} in {kind} is {value!r:.80}. Write a share from 0 to 1: 0.02 is two points."
         )
