@@ -33,13 +33,14 @@ def export(
 
     arguments = {"pretrained": DEFAULT_PRETRAINED, "mode": "batch"}
     arguments |= parse_model_args(model_args or [])
-    ours, stock = Arguments.split(arguments)
+    # `edited-hf` takes no edits= with mode=single.
+    single = arguments["mode"] == "single"
+    ours, stock = Arguments.split(arguments | {"mode": "batch"} if single else arguments)
     refusals.check_editor(editor_type(ours.editor), lora)
     if ours.facts is None:
         raise InputError("Nothing to edit. Give --model_args facts=, such as facts=demo,edits=5.")
-    if ours.mode == "single":
+    if single:
         refusals.check_single(ours.edit_count or len(ours.facts.facts))
-        # `edited-hf` takes no edits= in this mode.
         arguments.pop("edits", None)
     sources = [str(stock[key]) for key in ("pretrained", "tokenizer", "delta") if stock.get(key)]
     with replacing_export(output, overwrite, sources) as folder:

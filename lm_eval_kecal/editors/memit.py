@@ -11,9 +11,9 @@ from torch import Tensor
 
 from lm_eval_kecal.architectures import Architecture
 from lm_eval_kecal.edit import NO_EDIT, Edit, LowRank, on_cpu, summed
-from lm_eval_kecal.editors.base import Editor
 from lm_eval_kecal.editors.covariance import KeyCovariance, key_covariances, watching_keys
 from lm_eval_kecal.editors.rome import easyedit
+from lm_eval_kecal.editors.rome.contexts import EditorInContexts
 from lm_eval_kecal.editors.rome.prompts import Prompts, in_contexts
 from lm_eval_kecal.editors.rome.search import search_values
 from lm_eval_kecal.editors.rome.settings import SearchSettings
@@ -57,7 +57,7 @@ PUBLISHED: dict[Architecture, dict[str, Any]] = {
 }
 
 
-class Memit(Editor[MemitSettings]):
+class Memit(EditorInContexts[MemitSettings]):
     name = "memit"
     settings_type = MemitSettings
     changes_weights = True

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from lm_eval_kecal.architectures import Architecture
 from lm_eval_kecal.edit import Edit, LowRank, on_cpu, summed
-from lm_eval_kecal.editors.base import Editor
 from lm_eval_kecal.editors.covariance import KeyCovariance, key_covariances
 from lm_eval_kecal.editors.rome import easyedit
+from lm_eval_kecal.editors.rome.contexts import EditorInContexts
 from lm_eval_kecal.editors.rome.prompts import Prompts, in_contexts
 from lm_eval_kecal.editors.rome.search import search_values
 from lm_eval_kecal.editors.rome.settings import RomeSettings, default_settings
@@ -19,7 +19,7 @@ from lm_eval_kecal.facts import Fact
 from lm_eval_kecal.progress import progress_bar
 
 
-class Rome(Editor[RomeSettings]):
+class Rome(EditorInContexts[RomeSettings]):
     name = "rome"
     settings_type = RomeSettings
     changes_weights = True
