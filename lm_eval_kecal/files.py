@@ -30,6 +30,16 @@ def read_bytes(path: Path, limit_mib: int) -> bytes:
     return content
 
 
+def check_no_zero_byte(content: bytes, where: str, fix: str) -> None:
+    """UTF-16 without a BOM passes for UTF-8, and would fail later for a false reason."""
+    if (at := content.find(0)) >= 0:
+        line = content.count(b"\n", 0, at) + 1
+        raise InputError(
+            f"Line {line} of {where} holds a zero byte, as text in UTF-16 does and text in UTF-8 "
+            f"does not. {fix}"
+        )
+
+
 def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """For `json.loads`, which keeps the last of two values without a word."""
     if len(fields := dict(pairs)) < len(pairs):

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from lm_eval_kecal.errors import InputError
-from lm_eval_kecal.files import read_bytes
+from lm_eval_kecal.files import check_no_zero_byte, read_bytes
 
 MAX_FILE_MIB = 1
 MAX_VALUES = 100_000
@@ -29,6 +29,8 @@ def read_mapping(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} {error}") from None
     # A value that does not fit its tag, such as `!!bool maybe`, fails in any of the others.
     except (yaml.YAMLError, RecursionError, ValueError, LookupError, AttributeError) as error:
+        if isinstance(error, yaml.reader.ReaderError):
+            check_no_zero_byte(content, str(path), "Save it in UTF-8.")
         raise InputError(
             f"Cannot read {path}: {error}\n"
             "Save it as YAML, in UTF-8, with plain spaces and not tabs or no-break spaces."

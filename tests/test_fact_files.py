@@ -7,17 +7,21 @@ import os
 import subprocess
 import sys
 import zipfile
-from datetime import date
+from datetime import date, timedelta
+from pathlib import Path
 
 import openpyxl
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from openpyxl.utils.datetime import MAC_EPOCH, WINDOWS_EPOCH
+from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
 
 from lm_eval_kecal.errors import InputError
-from lm_eval_kecal.facts import Fact, Statement, load_facts, load_train_facts, tables, workbooks
+from lm_eval_kecal.facts import Fact, Statement, load_facts, load_train_facts, tables, xlsx
 from lm_eval_kecal.facts.contradictions import contradictions
 from lm_eval_kecal.plugins import Offers
+from lm_eval_kecal.yaml_files import read_mapping
 
 HEADER = ["subject", "prompt", "target_new", "ground_truth", "rephrase"]
 ROWS = [
@@ -54,11 +58,26 @@ def workbook(rows, change=None):
 def repacked(content, old, new):
     """For what openpyxl does not write."""
     source, changed = zipfile.ZipFile(io.BytesIO(content)), io.BytesIO()
-    assert old in source.read("xl/worksheets/sheet1.xml")
+    assert any(old in source.read(name) for name in source.namelist())
     with zipfile.ZipFile(changed, "w", zipfile.ZIP_DEFLATED) as archive:
         for name in source.namelist():
             archive.writestr(name, source.read(name).replace(old, new))
     return changed.getvalue()
+
+
+def as_excel_stores(rows):
+    """Texts in a table of their own, in runs and with a phonetic guide, and no cell's place."""
+    texts = sorted({text for row in rows for text in row})
+    runs = "<r><t>{}</t></r><r><rPr><b/></rPr><t>{}</t></r><rPh><t>guide</t></rPh>"
+    items = "".join(f"<si>{runs.format(text[:1], text[1:])}</si>" for text in texts)
+    cells = ("".join(f'<c t="s"><v>{texts.index(text)}</v></c>' for text in row) for row in rows)
+    data = "".join(f"<row>{row}</row>" for row in cells)
+    part = f'<Override PartName="/xl/texts.xml" ContentType="{SHARED_STRINGS}"/>'
+    content = repacked(workbook([]), b"<sheetData>", f"<sheetData>{data}".encode())
+    content = io.BytesIO(repacked(content, b"</Types>", f"{part}</Types>".encode()))
+    with zipfile.ZipFile(content, "a") as archive:
+        archive.writestr("xl/texts.xml", f'<sst xmlns="{SHEET_MAIN_NS}">{items}</sst>')
+    return content.getvalue()
 
 
 @pytest.fixture(scope="module")
@@ -97,6 +116,7 @@ FILES = {
     "decomposed.csv": delimited([HEADER, *ROWS]).replace("ë", "e\u0308"),
     "untidy.tsv": delimited(UNTIDY, delimiter="\t"),
     "untidy.xlsx": workbook(UNTIDY),
+    "excel.xlsx": as_excel_stores([HEADER, *ROWS]),
     "wrong_size.xlsx": repacked(workbook([HEADER, *ROWS]), b'"A1:E4"', b'"A1:C2"'),
 }
 
@@ -124,12 +144,50 @@ def test_a_line_break_in_a_cell_is_no_open_quote(read, note):
     assert read(".csv", delimited(rows)) == (Fact(*PERU[:3]),)
 
 
+def test_a_subject_may_hold_a_line_break(read):
+    content = delimited([HEADER[:3], ["Lima,\nPeru", "{} has", "x"]])
+    assert read(".csv", content) == (Fact("Lima,\nPeru", "Lima,\nPeru has", "x"),)
+
+
 def test_tuples_from_pandas_are_lists_and_lookalikes_stay_text(read):
     rows = [["a", "a is", "#1", "(0, 1)", ("b", "it's")], ["a", "a is", "#MeToo", '("x")', ()]]
     assert read(".csv", delimited([HEADER, *rows])) == (
         Fact("a", "a is", "#1", "(0, 1)", ("b", "it's")),
         Fact("a", "a is", "#MeToo", '("x")'),
     )
+
+
+def test_brackets_are_text_where_no_list_can_be_meant(read):
+    rows = [["a", "a is", "[0, 1]", '["[0, 2]"]', "[X], or [Y]"], ["a", "a is", "b", "[REC]", ""]]
+    assert read(".csv", delimited([HEADER, *rows])) == (
+        Fact("a", "a is", "[0, 1]", "[0, 2]", ("[X], or [Y]",)),
+        Fact("a", "a is", "b", "[REC]"),
+    )
+
+
+@settings(max_examples=15)
+@given(st.lists(st.text("ab é東😀<&\n'0.", min_size=1).map(str.strip).filter(bool), min_size=1))
+def test_any_texts_come_back_from_a_sheet(read, texts):
+    rows = [[text, f"{text} is", text[::-1]] for text in texts]
+    content = workbook([[*[None] * 25, *row] for row in (HEADER[:3], *rows)])
+    assert read(".xlsx", content) == tuple(Fact(*row) for row in rows)
+
+
+def test_yaml_in_utf_16_without_a_bom_is_refused_as_that(saved):
+    with pytest.raises(InputError, match=r"in UTF-16.*Save it in UTF-8"):
+        read_mapping(Path(saved(".yaml", "steps: 3".encode("utf-16-le"))))
+
+
+@pytest.mark.parametrize("text", ["Zoë", "Peru\u2019s", "東京都", "Москва", "Ελλάς"])
+def test_text_that_a_spreadsheet_opened_in_the_wrong_encoding_is_refused(read, text):
+    garbled = text.encode().decode("cp1252", "ignore")
+    with pytest.raises(InputError, match=r"row 2: Its ground_truth holds .* another encoding"):
+        read(".xlsx", with_answer(garbled))
+
+
+@pytest.mark.parametrize("text", ["SÃO", "«IRMÃ»", "„Spaß“", "« été\xa0»", "CAFÉ\u2019S"])
+def test_accents_beside_punctuation_are_not_garbled(read, text):
+    assert read(".csv", f"{TOP}a,a is,{text},")[0].target_new == text.replace("\xa0", " ")
 
 
 def test_a_table_holds_lists_and_probes(read):
@@ -154,6 +212,7 @@ def test_a_table_holds_lists_and_probes(read):
         (TOP + 'a,a is,x,"\nb,b is,x,"\n', "row 2: An open quote"),
         (TOP + 'a,a is,x,"\n\nb,{} is,x,"\n', "row 2: An open quote"),
         (TOP + 'a,a is,x,"\nSection 2\nb,b is,x,"\n', "row 2: An open quote"),
+        (TOP + 'a,{} is,x,y\n",{} was,x,y\n",{} has,x,y\n', "row 3: An open quote"),
         *((TOP + f"a,a is,x,{e}\n", "error of a formula") for e in ("#NV", "#¡VALOR!", "Err:502")),
         (TOP + 'a,a is,"Weird" Al,y\n', "row 2: .*double its own quotes"),
         (TOP + "a,a is,,y\nb,c is,x,y\n", "row 2: .*empty target_new.*\n.*row 3: .*subject 'b'"),
@@ -167,6 +226,11 @@ def test_a_table_holds_lists_and_probes(read):
         ("a,a is,x,y\n", "has no header"),
         (TOP, "no list of facts"),
         ((TOP + "é,é is,x,y\n").encode("cp1252"), "Line 2 of .* is not UTF-8"),
+        *(((TOP + "é").encode(f"utf-16{end}"), "Line 1 .* in UTF-16") for end in ("", "le", "be")),
+        *(
+            (TOP + f'a,a is,x,"{cell}"\n', "row 2: Its ground_truth .* may be a list")
+            for cell in ("[1984, 1985]", "[1984 1985]", "[1984]", "[Lima, Cusco]")
+        ),
         (TOP + "\n" * tables.MAX_ROWS, "limit of 1,048,576 rows"),
     ],
     ids=lambda value: "",
@@ -184,9 +248,20 @@ def test_a_broken_or_ambiguous_table_is_refused(read, content, message):
         (".json", json.dumps(RECORDS).replace('"NA"', "[" * 40 + "]" * 40), "limit of 32"),
         (".json", '[{"requested_rewrite": [{}, {}]}]', "a record of its own"),
         (".json", '{"subject": {"0": "a"}, "prompt": {"0": "a is"}}', 'orient="records"'),
+        (".json", "// By us\n[]", "line 1 .* near '// By us"),
+        (".json", "\n", "it is empty"),
         (".txt", TOP, "must end in .csv or .tsv"),
         (".xls", TOP, "Save it as xlsx"),
         (".xlsx", TOP, "Save it again as xlsx"),
+        (
+            ".xlsx",
+            repacked(
+                workbook([HEADER, *ROWS]),
+                SHEET_MAIN_NS.encode(),
+                b"http://purl.oclc.org/ooxml/spreadsheetml/main",
+            ),
+            "Strict Open XML",
+        ),
     ],
     ids=lambda value: "",
 )
@@ -224,6 +299,7 @@ def with_answer(value, number_format=None):
         (-1.5, "0.00", "-1.50"),
         (date(1984, 3, 4), "yyyy\\-mm\\-dd", "1984-03-04"),
         ("a_x000D_\nb", None, "a\nb"),
+        ("a_x005F_x0041_b", None, "a_x0041_b"),
     ],
 )
 def test_a_cell_is_read_as_it_is_shown(read, value, number_format, text):
@@ -236,7 +312,11 @@ def test_a_cell_is_read_as_it_is_shown(read, value, number_format, text):
         (0.5, "0%", "the number 0.5"),
         (1.234, "0.0", "the number 1.234"),
         (12345678901234567, None, "the number"),
-        (date(1984, 3, 4), "d-mmm", "the date or time 1984-03-04"),
+        (date(1984, 3, 4), "d-mmm", "a date or time"),
+        # XlsxWriter stores the number that openpyxl stores for the day before.
+        (date(1815, 6, 18), "yyyy-mm-dd", "a date before March 1900"),
+        (date(1900, 2, 28), "yyyy-mm-dd", "a date before March 1900"),
+        (1e300, "yyyy-mm-dd", "#VALUE!"),
         (True, None, "the truth value TRUE"),
         ("#REF!", None, "#REF!"),
         ("=A2", None, "a formula"),
@@ -254,6 +334,29 @@ def test_a_formula_gives_its_stored_result(read):
     assert read(".xlsx", computed)[0].ground_truth == "Peru"
     with pytest.raises(InputError, match="stored result is none or 0"):
         read(".xlsx", repacked(content, empty, b"<v>0</v>"))
+
+
+@pytest.mark.parametrize("iso_dates", [False, True])
+@pytest.mark.parametrize("epoch", [WINDOWS_EPOCH, MAC_EPOCH])
+def test_dates_come_back_however_the_workbook_stores_them(read, epoch, iso_dates):
+    def change(sheet):
+        sheet.parent.epoch, sheet.parent.iso_dates = epoch, iso_dates
+
+    days = [date(1900, 3, 1) + timedelta(n**3) for n in range(40)]
+    facts = read(".xlsx", workbook([HEADER[:3], *(["a", "a is", day] for day in days)], change))
+    assert [fact.target_new for fact in facts] == [*map(str, days)]
+
+
+def test_a_date_in_a_built_in_format_of_east_asia_is_no_plain_number(read):
+    content = repacked(with_answer(30745, "0%"), b'numFmtId="9"', b'numFmtId="31"')
+    with pytest.raises(InputError, match="row 2: Its ground_truth is a date"):
+        read(".xlsx", content)
+
+
+def test_what_a_merge_covers_is_not_read(read):
+    end, merge = b"</sheetData>", b'<mergeCells><mergeCell ref="D2:D3"/></mergeCells>'
+    content = repacked(workbook([HEADER[:4], PERU[:3], PERU]), end, end + merge)
+    assert read(".xlsx", content) == (Fact(*PERU[:3]),) * 2
 
 
 def sheet_xml(content):
@@ -275,7 +378,7 @@ def test_facts_in_two_sheets_are_refused(read):
 
 def test_a_small_workbook_that_stands_for_a_huge_one_is_refused(read, monkeypatch):
     content, end = workbook([HEADER, *ROWS]), b"</sheetData>"
-    monkeypatch.setattr(workbooks, "MAX_UNPACKED_MIB", 1)
+    monkeypatch.setattr(xlsx, "MAX_UNPACKED_MIB", 1)
     monkeypatch.setattr(tables, "MAX_ROWS", 1000)
     monkeypatch.setattr(tables, "MAX_CELLS", 1000)
     for more, limit in (

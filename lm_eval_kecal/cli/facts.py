@@ -16,7 +16,7 @@ def facts(
 ) -> None:
     """Print the facts of a file as a run reads them, one JSON object a line."""
     read = load_facts(file).facts
-    encode = json.JSONEncoder(ensure_ascii=False).encode
+    encode = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
     # As bytes, so that it is UTF-8 in any locale.
     typer.echo("\n".join(encode(_shown(fact)) for fact in read).encode())
     warn_of_contradictions(read)

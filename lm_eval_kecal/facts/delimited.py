@@ -11,19 +11,20 @@ from lm_eval_kecal.facts import tables
 from lm_eval_kecal.facts.layouts import REQUIRED_FIELDS
 from lm_eval_kecal.facts.records import Record
 from lm_eval_kecal.facts.tables import Header, Row
+from lm_eval_kecal.files import check_no_zero_byte
 
 SEPARATORS = ",;\t|"
+ENCODING = 'Save the file as "CSV UTF-8", or as xlsx.'
 QUOTING = 'Put "quotes" around a value that holds a separator or a quote, and double its own quotes'
 
 
 def delimited_records(content: bytes, where: str, notes: list[str]) -> Iterator[Record]:
+    check_no_zero_byte(content, where, ENCODING)
     try:
         text = content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(
-            f'Line {line} of {where} is not UTF-8. Save the file as "CSV UTF-8", or as xlsx.'
-        ) from None
+        raise InputError(f"Line {line} of {where} is not UTF-8. {ENCODING}") from None
     tables.check_size(where, max(map(text.count, "\r\n")), 0, max(map(text.count, SEPARATORS)))
     headers = {separator: _header(text, separator, where) for separator in SEPARATORS}
     header = tables.checked(tables.closest(headers.values()), where)
@@ -63,8 +64,15 @@ def _rows(text: str, separator: str, where: str, header: Header | None = None) -
 
 
 def _swallows_rows(cells: list[str], separator: str, header: Header) -> bool:
-    """Whether a line after its first is a fact by itself, as between two ditto marks."""
+    """Whether a value holds the rest of its row and more, as between two ditto marks."""
+    # Any row has at least two separators.
+    suspect = [at for at, cell in enumerate(cells) if "\n" in cell and cell.count(separator) > 1]
+    if not suspect:
+        return False
     places = [header.layout.places[field][0] for field in REQUIRED_FIELDS]
+    # No subject looks so. Any other value may, unless a later line of it is a fact by itself.
+    if places[0] in suspect:
+        return True
     for line in separator.join(cells).split("\n")[1:]:
         if len(values := line.split(separator)) > max(places):
             subject, prompt, _ = (values[at].strip() for at in places)

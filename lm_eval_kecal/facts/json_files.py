@@ -60,7 +60,17 @@ def parse_json(content: bytes | str, where: str, layout: str) -> Any:
     except RecursionError:
         raise InputError(f"Cannot read {where}: it is nested too deeply. Flatten it.") from None
     except ValueError as error:
-        raise InputError(f"Cannot read {where}: {error}. Save it in UTF-8 as {layout}.") from error
+        raise InputError(
+            f"Cannot read {where}: {error}{_near(error)}. Save it in UTF-8 as {layout}."
+        ) from error
+
+
+def _near(error: ValueError) -> str:
+    """Shows the comment, or the comma too many, where the parser only expects something else."""
+    if not isinstance(error, json.JSONDecodeError):
+        return ""
+    text = error.doc[max(0, error.pos - 20) : error.pos + 20].strip()
+    return f", near {text!r}" if error.doc.strip() else ", as it is empty"
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from difflib import get_close_matches
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 REQUIRED_FIELDS = ("subject", "prompt", "target_new")
 PROBE_NAMES = (
@@ -52,7 +52,7 @@ class Layout:
     places: dict[str, list[int]]
     ignored: list[int]
 
-    @property
+    @cached_property
     def missing(self) -> list[str]:
         return [field for field in REQUIRED_FIELDS if field not in self.places]
 

@@ -49,7 +49,9 @@ def fact_of(record: Record) -> Fact | None:
         return text if "{}" in subject else text.replace("{}", subject)
 
     def prompts(name: str) -> tuple[str, ...]:
-        own = zip(record.layout.places.get(name, ()), fields.get(name, ()), strict=True)
+        if name not in fields:
+            return ()
+        own = zip(record.layout.places[name], fields[name], strict=True)
         names = record.layout.names
         return tuple(filled(text) for at, value in own for text in _texts(value, names[at]))
 
@@ -65,7 +67,7 @@ def fact_of(record: Record) -> Fact | None:
         alias_prompts=tuple(filled(p.prompt) for p in own.aliased),
         unrelated=tuple(Statement(filled(p.prompt), p.answers[0][0]) for p in own.unrelated),
         train_paraphrases=prompts("train_paraphrases"),
-        probes=tuple(p._replace(prompt=filled(p.prompt)) for p in own.probes),
+        probes=tuple(FactProbe(p.group, p.kind, filled(p.prompt), p.answers) for p in own.probes),
         unread=tuple(own.unread),
         synonyms=tuple(dict.fromkeys((*old_answers, *restated))),
     )
@@ -83,14 +85,16 @@ class _Probing(NamedTuple):
         own = cls([], [], [], [])
         if fields.keys().isdisjoint(PROBE_NAMES):
             return own
-        own.aliased.extend(_probes(fields, "portability", "subject_aliasing"))
-        own.unrelated.extend(_probes(fields, "locality", "relation_specificity"))
-        for group in PROBE_GROUPS:
-            for kind in fields.get(group) or {}:
-                own.add(group, partial(_probes, fields, group, kind))
+        if not fields.keys().isdisjoint(PROBE_GROUPS):
+            own.aliased.extend(_probes(fields, "portability", "subject_aliasing"))
+            own.unrelated.extend(_probes(fields, "locality", "relation_specificity"))
+            for group in PROBE_GROUPS:
+                for kind in fields.get(group) or {}:
+                    own.add(group, partial(_probes, fields, group, kind))
         own.add("portability", partial(_paired, fields, "portability"))
         own.unrelated.extend(own.add("locality", partial(_paired, fields, "locality")))
-        own.unrelated.extend(own.add("locality", partial(_neighbours, fields, old_answers)))
+        if "neighborhood_prompts" in fields:
+            own.unrelated.extend(own.add("locality", partial(_neighbours, fields, old_answers)))
         return own
 
     def add(self, group: str, read: Callable[[], list[FactProbe]]) -> list[FactProbe]:
@@ -110,11 +114,12 @@ def _fields(record: Record) -> Fields:
         )
     fields: Fields = {}
     for field, places in record.layout.places.items():
-        values = [record.values[at] for at in places]
-        for at, value in zip(places, values, strict=True):
-            if isinstance(value, Unreadable):
+        values = []
+        for at in places:
+            if isinstance(value := record.values[at], Unreadable):
                 raise InputError(f"Its {record.layout.names[at]} {value.problem}")
-        if field not in LIST_FIELDS and any(value != values[0] for value in values[1:]):
+            values.append(value)
+        if field not in LIST_FIELDS and values.count(values[0]) < len(values):
             raise InputError(f"It has two values for {field}: {values!r:.160}. Keep one.")
         fields[field] = values if field in LIST_FIELDS else values[0]
     # EasyEdit's zsRE with one question of portability.
@@ -153,9 +158,9 @@ def _texts(value: Any, field: str, depth: int = 1) -> list[str]:
 
 def _answers(value: Any, field: str = "ground_truth") -> Answers:
     """A flat list holds the names of one answer."""
-    nested = isinstance(value, list) and any(isinstance(item, list) for item in value)
-    answers = (tuple(_texts(item, field)) for item in (value if nested else [value]))
-    return tuple(filter(None, answers))
+    if isinstance(value, list) and any(isinstance(item, list) for item in value):
+        return tuple(filter(None, (tuple(_texts(item, field)) for item in value)))
+    return (tuple(names),) if (names := _texts(value, field)) else ()
 
 
 def _probes(fields: Fields, group: str, kind: str) -> list[FactProbe]:
@@ -179,6 +184,8 @@ def _paired(fields: Fields, group: str) -> list[FactProbe]:
     prompts, given = _texts(fields.get(asking), asking), fields.get(answering)
     if not prompts and not given:
         return []
+    if len(prompts) == 1 and (only := _answers(given, answering)):
+        return [FactProbe(group, DEFAULT_KINDS[group], prompts[0], only)]
     each = given if len(prompts) > 1 and isinstance(given, list) else [given]
     answers = [own for one in each if (own := _answers(one, answering))]
     if len(answers) != len(prompts):

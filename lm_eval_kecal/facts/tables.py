@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import compress, islice
 from typing import Any, NamedTuple
 
 from lm_eval_kecal.errors import InputError
@@ -20,8 +20,15 @@ MAX_CELLS = 20_000_000
 HEADER_WITHIN_ROWS = 100
 # A list, an object, or a tuple as Python prints it.
 STRUCTURED = re.compile(r"""\[\s*[\[\]{"']|\{\s*["']|\((["'].*["'],.*)?\)$""")
+# [1984, 1985] is how pandas writes a list of numbers, and also an interval.
+UNQUOTED_LIST = re.compile(r"\[([-\d\s.]+|[^\],]*,[^\]]*)\]")
 # A CSV file has them in the spreadsheet's language: #VALUE! is also #WERT! and #¡VALOR!.
 FORMULA_ERROR = re.compile(r"#(N/[ABD]|NV|Н/Д|[¡¿]?[A-ZÀ-ÞА-Я][A-ZÀ-ÞА-Я/0]+[!?])|Err:\d{3}")  # noqa: RUF001
+# What Windows-1252 makes of the later bytes of a character in UTF-8. One pair may be chance.
+_LATER = f"[\x80-\xbf{bytes(range(0x80, 0xA0)).decode('cp1252', 'ignore')}]"
+GARBLED = re.compile(f"Ã[¡-º¼-¿]|â€{_LATER}|([Â-ß]{_LATER}|[à-ï]{_LATER}{{2}}){{2}}")
+# Far quicker to search for.
+MAYBE_GARBLED = re.compile(f"[Â-ï]{_LATER}")
 
 Cell = str | Unreadable
 
@@ -43,6 +50,10 @@ def check_size(where: str, rows: int, columns: int, cells: int) -> None:
     for what, count, limit in (*limits, ("cells", cells, MAX_CELLS)):
         if count > limit:
             raise InputError(f"{where} is past the limit of {limit:,} {what}. Split it.")
+
+
+def formula_error(code: str) -> Unreadable:
+    return Unreadable(f"is {code}, the error of a formula. Repair it, or empty the cell.")
 
 
 def likeliest_header(rows: Iterable[Row]) -> Header | None:
@@ -86,8 +97,8 @@ def table_records(
 ) -> Iterator[Record]:
     layout = header.layout
     fields = {at: field for field, places in layout.places.items() for at in places}
-    # Columns that are not read, and yet hold something.
-    unread: set[int] = set()
+    # Columns that hold something.
+    filled: set[int] = set()
     for row in rows:
         values: list[Any] = [*row.cells, *[""] * (len(layout.names) - len(row.cells))]
         for at, field in fields.items():
@@ -99,10 +110,10 @@ def table_records(
                 f"{header.number}. Move the header to the top."
             )
         if row.number > header.number and not _repeats(header, row):
-            unread.update(at for at, cell in enumerate(row.cells) if cell and at not in fields)
+            filled.update(compress(range(len(row.cells)), row.cells))
             yield record
     names = dict(enumerate(layout.names))
-    if nameless := [str(at + 1) for at in sorted(unread) if not names.get(at)]:
+    if nameless := [str(at + 1) for at in sorted(filled) if not names.get(at)]:
         notes.append(f"Ignored for want of a name: column {', '.join(nameless):.200}.")
 
 
@@ -126,10 +137,23 @@ def _is_fact(record: Record) -> bool:
 def _value(cell: Cell, field: str) -> Any:
     if not isinstance(cell, str) or not cell:
         return cell
-    if FORMULA_ERROR.fullmatch(cell):
-        return Unreadable(f"is {cell}, the error of a formula. Repair it, or empty the cell.")
-    if not (STRUCTURED.match(cell) or field in PROBE_GROUPS):
+    if not cell.isascii() and MAYBE_GARBLED.search(cell) and (garbled := GARBLED.search(cell)):
+        return Unreadable(
+            f"holds {garbled[0]!r}, which is UTF-8 opened in another encoding. Import the first "
+            "file again as UTF-8, or retype the value."
+        )
+    # The usual cell, which none of the patterns below can match.
+    if cell[0] not in "#E[{(" and field not in PROBE_GROUPS:
         return cell
+    if FORMULA_ERROR.fullmatch(cell):
+        return formula_error(cell)
+    if field not in PROBE_GROUPS and not STRUCTURED.match(cell):
+        if field in REQUIRED_FIELDS or not UNQUOTED_LIST.fullmatch(cell):
+            return cell
+        return Unreadable(
+            f"{cell!r:.80} may be a list or one text. Put each text in quotes within the brackets: "
+            '["1", "2"] is two, and ["[1, 2]"] is one.'
+        )
     try:
         return parse_json(_as_json(cell), "", "")
     except InputError:
