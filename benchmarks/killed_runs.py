@@ -20,6 +20,7 @@ from lm_eval import simple_evaluate
 
 import lm_eval_kecal.harness.binding
 import lm_eval_kecal.harness.model  # noqa: F401
+from lm_eval_kecal import resuming
 from lm_eval_kecal.edit_cache import checkpoints
 from lm_eval_kecal.experiment import Experiment
 from lm_eval_kecal.harness.runs import Tasks, parse_model_args
@@ -50,6 +51,7 @@ def evaluate(model_args, limit, cache):
     seconds, stock = [], Experiment.fitted
 
     def timed(*arguments):
+        cache.with_suffix(".fitting").touch()
         start = time.process_time()
         result = stock(*arguments)
         seconds.append(time.process_time() - start)
@@ -85,7 +87,11 @@ def finished(model_args, limit, cache):
     return json.loads(cache.with_suffix(".out").read_text())
 
 
-def kill_and_resume(model_args, limit, kills, folder):
+def kept(cache):
+    return {path.relative_to(cache) for path in cache.glob("edits/*/*.safetensors")}
+
+
+def kill_and_resume(model_args, limit, kills, folder, while_fitting):
     with stopwatch() as watch:
         expected, cold, _ = finished(model_args, limit, folder / "whole")
     again, warm, _ = finished(model_args, limit, folder / "whole")
@@ -95,13 +101,16 @@ def kill_and_resume(model_args, limit, kills, folder):
     while len(shares) < kills:
         with TemporaryDirectory(dir=folder) as own:
             process = started(model_args, limit, Path(own, "cache"))
-            process.join(chance.uniform(0, watch.seconds))
+            while while_fitting and process.is_alive() and not Path(own, "cache.fitting").exists():
+                time.sleep(0.01)
+            process.join(chance.uniform(0, cold if while_fitting else watch.seconds))
             process.kill()
             process.join()
             # One that ended before its moment does not count.
             if process.exitcode:
                 result, seconds, _ = finished(model_args, limit, Path(own, "cache"))
-                same += result == expected
+                # Checkpoints must be gone too.
+                same += result == expected and kept(Path(own, "cache")) == kept(folder / "whole")
                 shares.append(f"{seconds / cold:.0%}")
     if kills:
         print(f"{same} of {kills} killed runs resumed to the same result, bit for bit")
@@ -114,12 +123,14 @@ def main(folder):
     parser.add_argument("model_args", nargs="*", help="By default, ROME on a tiny random model.")
     parser.add_argument("--facts", type=int, default=144)
     parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--while-fitting", action="store_true", help="Kill at no other time.")
+    parser.add_argument("--part", type=int, default=resuming.CPU_PART, help="Of a batch's facts.")
     parser.add_argument("--growth", action="store_true", help="Compare 839 facts with 8,390.")
     args = parser.parse_args()
     # OpenMP's threads do not survive a fork.
     torch.set_num_threads(1)
     # These runs are over in seconds.
-    checkpoints.SECONDS = 0.2
+    checkpoints.SECONDS, resuming.CPU_PART = 0.2, args.part
     tiny.model().save_pretrained(folder / "model")
     tiny.tokenizer().save_pretrained(folder / "model")
 
@@ -137,7 +148,9 @@ def main(folder):
             costs.append((watch.seconds, peak))
         for name, few, many in zip(("wall time", "peak memory"), *costs, strict=True):
             print(f"{name} at 8,390 facts: {many / few:.2f} times that at 839 ({few:.0f})")
-    elif not kill_and_resume(model_args(args.facts), args.facts, args.kills, folder):
+    elif not kill_and_resume(
+        model_args(args.facts), args.facts, args.kills, folder, args.while_fitting
+    ):
         sys.exit(1)
 
 

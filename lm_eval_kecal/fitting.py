@@ -94,15 +94,15 @@ def fitted_jointly(
     kept: KeptEdits,
 ) -> Fitted:
     name = key_of_facts(facts)
-    if found := kept.load([name], joint=True):
-        return found[name]
-    checkpoints = Checkpoints(kept, f"{name} so far")
-    # Each try starts with `prepare`, which drops what the last one left half done.
-    edit = within_memory(
-        decoder, partial(joint_edit, editor, decoder, facts, training, mode, checkpoints)
-    )
-    (fitted,) = _checked(editor, decoder, [edit])
-    kept.store({name: fitted})
+    checkpoints = Checkpoints(kept, name, editor)
+    if (fitted := kept.load([name], joint=True).get(name)) is None:
+        # Each try starts with `prepare`, which drops what the last one left half done.
+        edit = within_memory(
+            decoder, partial(joint_edit, editor, decoder, facts, training, mode, checkpoints)
+        )
+        (fitted,) = _checked(editor, decoder, [edit])
+        kept.store({name: fitted})
+    # Also those of a run that was killed just here.
     checkpoints.discard()
     return fitted
 

@@ -15,11 +15,13 @@ from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from peft import LoraConfig, get_peft_model
 from safetensors import SafetensorError
 
-from lm_eval_kecal import fitting
+from lm_eval_kecal import fitting, resuming
 from lm_eval_kecal.edit import NO_EDIT, Edit, LowRank
 from lm_eval_kecal.edit_cache import EditCache, checkpoints, keys, records
 from lm_eval_kecal.editors import make_editor
 from lm_eval_kecal.editors.base import Editor, Settings
+from lm_eval_kecal.editors.mend import Mend
+from lm_eval_kecal.editors.rome import search
 from lm_eval_kecal.engine.decoder import Decoder
 from lm_eval_kecal.engine.tokens import Tokenizer
 from lm_eval_kecal.errors import InputError
@@ -68,6 +70,13 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(fitting, "CPU_PART", 2)
     monkeypatch.setattr(fitting, "SLOW_PART", 2)
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def every_part_kept(monkeypatch):
+    monkeypatch.setattr(checkpoints, "SECONDS", 0)
+    monkeypatch.setattr(checkpoints, "SHARE", float("inf"))
+    monkeypatch.setattr(resuming, "CPU_PART", 2)
 
 
 def entries(folder):
@@ -136,9 +145,7 @@ def test_the_record_counts_this_runs_facts_whichever_run_fitted_them():
         ("memit", "batch", 3),
     ],
 )
-def test_a_joint_edit_resumes_and_is_kept(editor, mode, left, folder, monkeypatch):
-    monkeypatch.setattr(checkpoints, "SECONDS", 0)
-    monkeypatch.setattr(checkpoints, "SHARE", float("inf"))
+def test_a_joint_edit_resumes_and_is_kept(editor, mode, left, folder, every_part_kept):
     options = {"facts": FACTS[:3], "mode": mode}
     expected, _ = run(editor, limit=0, **options)
     with pytest.raises(Killed):
@@ -147,6 +154,117 @@ def test_a_joint_edit_resumes_and_is_kept(editor, mode, left, folder, monkeypatc
     assert run(editor, **options) == (expected, 0)
     # ROME has its settings there too.
     assert len(entries(folder)) == 1 + (editor == "rome")
+
+
+def dying(monkeypatch, owner, name, place):
+    """Gives the list of the facts, its argument at `place`, that the function has been given."""
+
+    class Seen(list):
+        limit = None
+
+    seen, stock = Seen(), getattr(owner, name)
+
+    def watched(*arguments):
+        if len(seen) == seen.limit:
+            seen.limit = None
+            seen.clear()
+            raise Killed
+        seen.extend(arguments[place])
+        return stock(*arguments)
+
+    monkeypatch.setattr(owner, name, watched)
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("editor", "settings", "done", "left"),
+    [
+        ("rome", {}, 2, 3),
+        ("rome", {"variant": "easyedit"}, 4, 1),
+        # It searches twice, in contexts that it samples.
+        ("memit", {"context_lengths": [(4, 1)]}, 4, 6),
+        ("memit", {}, 7, 3),
+    ],
+)
+def test_a_killed_batch_loses_one_part_of_its_searches(
+    editor, settings, done, left, folder, every_part_kept, monkeypatch
+):
+    expected, _ = run(editor, settings, limit=0, mode="batch")
+    searched = dying(monkeypatch, search, "start_searches", 1)
+    searched.limit = done
+    with pytest.raises(Killed):
+        run(editor, settings, mode="batch")
+    assert run(editor, settings, mode="batch")[0] == expected and len(searched) == left
+    assert run(editor, settings, mode="batch") == (expected, 0)
+    assert len(entries(folder)) == 1 + ("context_lengths" in SETTINGS[editor] | settings)
+
+
+class Sums(Editor[Settings]):
+    name = "sums"
+    changes_weights = True
+
+    def fit(self, decoder, facts, training=()):
+        self.count, module = len(facts), decoder.architecture.mlp_output(1)
+        # Of a rank that five of them are over the full one.
+        rows = [(torch.arange(10 * 96.0).view(10, 96) * len(f.prompt)).sin() / 9 for f in facts]
+        return [Edit({module: LowRank(*own.split([64, 32], 1))}) for own in rows]
+
+
+class Twice(Sums):
+    """It has two loops, and loops within them."""
+
+    def fit(self, decoder, facts, training=()):
+        inner = Sums(self.settings, self.architecture)
+        return [inner.fit_together(decoder, [fact] * 3) for fact in facts]
+
+    def fit_together(self, decoder, facts, training=()):
+        super().fit_together(decoder, facts[::-1])
+        return super().fit_together(decoder, facts)
+
+
+@pytest.mark.parametrize(("editor", "done", "left"), [(Sums, 4, 1), (Twice, 7, 4)])
+def test_a_killed_sum_of_a_plugins_edits_resumes(
+    editor, done, left, folder, every_part_kept, monkeypatch
+):
+    expected, _ = run(editor, limit=0, mode="batch")
+    fitted = dying(monkeypatch, editor, "fit", 2)
+    fitted.limit = done
+    with pytest.raises(Killed):
+        run(editor, mode="batch")
+    assert run(editor, mode="batch")[0] == expected and len(fitted) == left
+    assert len(entries(folder)) == 1
+
+
+def test_a_record_that_counts_facts_counts_a_whole_batch(every_part_kept):
+    class Counting(Sums):
+        def describe_training(self):
+            return {"facts": self.count}
+
+        def recounted(self, trained, facts, edited):
+            return {"facts": facts}
+
+    (_, record), _ = run(Counting, limit=0, mode="batch")
+    assert record["trained"] == {"facts": 5}
+
+
+def test_checkpoints_that_outlived_their_run_are_deleted(folder, every_part_kept, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoints.Checkpoints, "discard", lambda _: None)
+        expected, _ = run(Sums, mode="batch")
+    assert len(entries(folder)) == 2
+    assert run(Sums, mode="batch") == (expected, 0) and len(entries(folder)) == 1
+
+
+def test_a_batch_does_not_resume_with_another_trained_editor(folder, every_part_kept, monkeypatch):
+    monkeypatch.setattr(Mend, "facts_at_once", 2)
+    fitted = dying(monkeypatch, Mend, "fit", 2)
+    fitted.limit = 4
+    with pytest.raises(Killed):
+        run("mend", mode="batch")
+    assert entries(folder)
+    next(folder.glob("editors/*.safetensors")).unlink()
+    run("mend", mode="batch")
+    assert len(fitted) == 5
 
 
 def test_all_that_can_alter_an_edit_misses(tmp_path, monkeypatch, facts_file):

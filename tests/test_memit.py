@@ -10,6 +10,7 @@ from lm_eval_kecal.architectures import Architecture
 from lm_eval_kecal.edit import Edit
 from lm_eval_kecal.editors import covariance, make_editor
 from lm_eval_kecal.editors.covariance import RIDGE, key_covariances
+from lm_eval_kecal.editors.memit.settings import TUNED
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.facts import demo_prose
 from lm_eval_kecal.facts.prose import Prose
@@ -148,12 +149,51 @@ def test_text_reaches_the_edit_and_the_record(evaluate, tmp_path, editor):
     assert ["statistics" in record for record in records] == [False, True]
 
 
-def test_an_easyedit_file_sets_the_blocks(tmp_path):
-    def read(**hparams):
+@pytest.fixture
+def read(tmp_path):
+    def read(shape=("gpt2", 12, 768), **hparams):
         (tmp_path / "memit.yaml").write_text(yaml.safe_dump({"alg_name": "MEMIT"} | hparams))
-        return make_editor("memit", Architecture("gpt2", 12, 768), hparams=tmp_path / "memit.yaml")
+        return make_editor("memit", Architecture(*shape), hparams=tmp_path / "memit.yaml")
 
+    return read
+
+
+def test_an_easyedit_file_sets_the_blocks(read):
     editor = read(layers=[3, 4, 5], mom2_update_weight=20000, clamp_norm_factor=0.75)
     assert (editor.layers, editor.settings.weight, editor.settings.clip) == (range(3, 6), 2e4, 0.75)
     with pytest.raises(InputError, match="blocks in a row"):
         read(layers=[3, 5])
+
+
+@pytest.mark.parametrize(
+    ("shape", "own"),
+    [
+        (("gpt2", 12, 768), {"clip": 0.75, "decay": 0.5, "steps": 25, "weight": 15_000}),
+        (("gpt2", 48, 1600), {"clip": 0.75, "decay": 0.5, "steps": 20, "weight": 20_000}),
+        (("llama", 30, 576), {"clip": 4, "decay": 0.001, "steps": 25, "weight": 15_000}),
+    ],
+)
+def test_an_easyedit_file_inherits_no_tuned_value(read, shape, own):
+    theirs = own | {"stop_loss": 0.05, "kl_weight": 0.0625, "essence": None, "lr": 0.5}
+    assert read(shape, layers=[3]).settings.model_dump(include={*theirs}) == theirs
+    given = read(shape, kl_factor=2, stop_loss=3).settings
+    assert (given.kl_weight, given.stop_loss) == (2, 3)
+
+
+def test_a_file_in_our_names_keeps_the_tuned_values(read):
+    assert read(layer=3).settings.model_dump(include={*TUNED}) == TUNED
+
+
+def test_a_batch_s_edit_does_not_depend_on_its_parts_or_batches(monkeypatch):
+    def matrices(editor, **options):
+        settings = SETTINGS | {"corrections": 1} if editor == "memit" else {"steps": 4, "layer": 1}
+        with tiny.decoder(**options) as decoder:
+            made = make_editor(editor, decoder.architecture, settings)
+            edit = joint_edit(made, decoder, FACTS, (), "batch")
+        return {name: delta.keys.T @ delta.values for name, delta in edit.deltas.items()}
+
+    whole = [matrices(editor) for editor in ("memit", "rome")]
+    monkeypatch.setattr("lm_eval_kecal.resuming.CPU_PART", 3)
+    monkeypatch.setattr("lm_eval_kecal.editors.memit.updates.KEYS_AT_ONCE", 3)
+    parted = [matrices(editor, batch_size=2) for editor in ("memit", "rome")]
+    torch.testing.assert_close(parted, whole, atol=1e-3, rtol=1e-3)

@@ -25,11 +25,15 @@ class KeptEdits:
     def load(self, names: Sequence[str], joint: bool = False) -> dict[str, Fitted]:
         return {}
 
+    def load_unfinished(self, name: str) -> Fitted | None:
+        """Unlike `load`, for use while the editor fits."""
+        return None
+
     def store(self, fitted: Mapping[str, Fitted]) -> None:
         """All of them, or none."""
 
-    def discard(self, name: str) -> None:
-        pass
+    def discard(self, prefix: str) -> None:
+        """All whose names start with it."""
 
 
 class EditCache:
@@ -70,7 +74,10 @@ class _Shelved(KeptEdits):
         self._random = random_states(editor)
         if settled := self._shelf.read([SETTLED]).get(SETTLED):
             with suppress(ValidationError):
-                editor.settings = type(editor.settings).model_validate(settled.text)
+                given, left = editor.settings, type(editor.settings).model_validate(settled.text)
+                # Only these: a default of 200 comes back as 200.0, which has another key.
+                changed = {name: own for name, own in left if own != dict(given).get(name)}
+                editor.settings = given.model_copy(update=changed)
         self._before_fit = self._shelf
 
     @property
@@ -80,6 +87,12 @@ class _Shelved(KeptEdits):
 
     def load(self, names: Sequence[str], joint: bool = False) -> dict[str, Fitted]:
         self._before_fit = self._shelf
+        return self._read(names, joint)
+
+    def load_unfinished(self, name: str) -> Fitted | None:
+        return self._read([name], joint=True).get(name)
+
+    def _read(self, names: Sequence[str], joint: bool) -> dict[str, Fitted]:
         records = self._shelf.read(names, self._is_current)
         # Facts that shared an edit still do.
         made = {own: as_fitted(own, self._decoder, joint) for own in set(records.values())}
@@ -105,8 +118,8 @@ class _Shelved(KeptEdits):
             self._before_fit = self._shelf
         self._shelf.write({name: records[own.edit] for name, own in fitted.items()})
 
-    def discard(self, name: str) -> None:
-        self._shelf.discard([name])
+    def discard(self, prefix: str) -> None:
+        self._shelf.discard(prefix)
 
     def _is_current(self, records: Sequence[Record]) -> bool:
         then = {stamp for record in records for stamp in record.text["editors"]}

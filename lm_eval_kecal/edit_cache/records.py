@@ -26,7 +26,7 @@ class Fitted:
     perplexity_ratio: float | None = None
     # What `describe_training` gave.
     trained: dict[str, Any] | None = None
-    # Of a sequence that is not finished: how many facts it holds, and the editor's state.
+    # Of a joint edit that is not finished: how many facts it holds, and the editor's state.
     done: int = 0
     state: Mapping[str, Tensor] = field(default_factory=dict)
 

@@ -121,7 +121,7 @@ class Shelf:
         }
         digests = {place: _digest(own) for place, own in parts.items()}
         index = {name: [places[own], digests[places[own]]] for name, own in records.items()}
-        path = self._path(list(records))
+        path = self._folder / f"{cache_key(list(records))}.safetensors"
         try:
             FORMAT.write(path, parts, {"records": index})
         except WriteError as error:
@@ -137,13 +137,13 @@ class Shelf:
             )
         else:
             self._store.use(path)
+            self._files |= dict.fromkeys(records, path)
 
-    def discard(self, names: Sequence[str]) -> None:
-        """Those of one `write`."""
-        self._drop(self._path(names))
-
-    def _path(self, names: Sequence[str]) -> Path:
-        return self._folder / f"{cache_key(names)}.safetensors"
+    def discard(self, prefix: str) -> None:
+        """The files that hold a record whose name starts with it."""
+        self._index()
+        for path in {path for name, path in self._files.items() if name.startswith(prefix)}:
+            self._drop(path)
 
     def _index(self) -> None:
         listed: set[str] = set()
