@@ -1,17 +1,13 @@
 """Progress bars with the time left."""
 
 import sys
-from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
 from tqdm import tqdm
 
 from lm_eval_kecal.temporary import holding
-
-Item = TypeVar("Item")
-LARGE_PART = 100
 
 _hidden = ContextVar("hidden", default=False)
 
@@ -34,15 +30,3 @@ def progress_bar(label: str, total: int, unit: str = "fact", done: int = 0) -> "
 def without_progress_bars() -> AbstractContextManager[None]:
     """For the steps of a job that has a bar of its own."""
     return holding(_hidden, True)
-
-
-def in_parts(facts: Sequence[Item], size: int, label: str) -> Iterator[Sequence[Item]]:
-    """Small parts share one bar, which hides those of their steps."""
-    parts = (facts[start : start + size] for start in range(0, len(facts), size))
-    if size >= min(len(facts), LARGE_PART):
-        yield from parts
-        return
-    with progress_bar(label, len(facts)) as bar, without_progress_bars():
-        for part in parts:
-            yield part
-            bar.update(len(part))

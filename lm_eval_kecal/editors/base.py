@@ -16,7 +16,7 @@ from lm_eval_kecal.errors import InputError, unknown
 from lm_eval_kecal.facts import Fact, FactSet
 from lm_eval_kecal.facts.prose import Prose
 from lm_eval_kecal.plugins import Origin
-from lm_eval_kecal.progress import in_parts
+from lm_eval_kecal.resuming import joint_part, part_by_part
 
 MODES = ("single", "batch", "sequential")
 
@@ -117,8 +117,8 @@ class Editor(ABC, Generic[OwnSettings]):
         self, decoder: Decoder, facts: Sequence[Fact], training: Sequence[Fact] = ()
     ) -> Edit:
         """One edit that holds all the facts. Calls since `prepare` may be for the same model."""
-        joint = NO_EDIT
-        for part in in_parts(facts, self.facts_at_once or len(facts), "Editing"):
+
+        def add_part(joint: Edit, part: Sequence[Fact]) -> Edit:
             edits = self.fit(decoder, part, training)
             apart = (e.weights or e.prefix or e.demonstrations or e.router for e in edits)
             if len(facts) > 1 and any(apart):
@@ -126,8 +126,12 @@ class Editor(ABC, Generic[OwnSettings]):
                     f"The edits of editor={self.name} hold a router, text or whole weights, which "
                     "do not add up. Use mode=single, or give the editor its own fit_together."
                 )
-            joint = combined([joint, *edits], decoder.device)
-        return joint
+            return combined([joint, *edits], decoder.device)
+
+        # A record of training that counts facts would count only the last part's.
+        counts = type(self).recounted is not Editor.recounted
+        size = self.facts_at_once or (len(facts) if counts else joint_part(decoder.device))
+        return part_by_part("Editing", facts, size, add_part)
 
     def hold_apart(self, under_test: FactSet) -> None:
         """Told before it fits some of these, for an editor with training facts of its own."""
