@@ -68,7 +68,7 @@ def repacked(content, old, new):
 def as_excel_stores(rows):
     """Texts in a table of their own, in runs and with a phonetic guide, and no cell's place."""
     texts = sorted({text for row in rows for text in row})
-    runs = "<r><t>{}</t></r><r><rPr><b/></rPr><t>{}</t></r><rPh><t>guide</t></rPh>"
+    runs = "<r><t>{}</t></r><r><rPr><b/></rPr><t>{}</t></r><rPh sb='0' eb='1'><t>guide</t></rPh>"
     items = "".join(f"<si>{runs.format(text[:1], text[1:])}</si>" for text in texts)
     cells = ("".join(f'<c t="s"><v>{texts.index(text)}</v></c>' for text in row) for row in rows)
     data = "".join(f"<row>{row}</row>" for row in cells)
