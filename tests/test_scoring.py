@@ -13,6 +13,7 @@ from lm_eval_kecal.edit import Edit, LowRank, applied
 from lm_eval_kecal.engine import cpu_kernels, packing
 from lm_eval_kecal.engine.memory import Memory
 from lm_eval_kecal.engine.packing import Pack, Span
+from lm_eval_kecal.engine.swapping import swapped
 from lm_eval_kecal.errors import InputError, NumericsError
 from lm_eval_kecal.scoring import Probe, Score, score
 from lm_eval_kecal.scoring.passes import CausalPasses
@@ -87,14 +88,22 @@ def test_softmax_is_taken_in_float32():
     assert result.loglikelihood == pytest.approx(expected, abs=0.03)
 
 
-def test_the_cpu_kernels_change_no_score(monkeypatch):
-    def loglikelihood():
-        with tiny.decoder(tiny.model("gpt2")) as decoder:
-            return score(decoder, [Probe("The capital of France is", " Rome")])[0].loglikelihood
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+@pytest.mark.parametrize("limit", [0, cpu_kernels.MAX_PACKED_BYTES], ids=["large", "packed"])
+@pytest.mark.parametrize(("dtype", "within"), [(torch.float32, 1e-4), (torch.bfloat16, 0.1)])
+def test_the_cpu_kernels_give_stock_logits_and_gradients(monkeypatch, kind, limit, dtype, within):
+    model = tiny.model(kind).to(dtype).requires_grad_(False)
+    inputs = torch.randn(2, 5, 32).to(dtype).requires_grad_()
 
-    packed = loglikelihood()
-    monkeypatch.setattr(cpu_kernels, "MAX_PACKED_BYTES", 0)
-    assert loglikelihood() == pytest.approx(packed, abs=1e-4)
+    def both_ways():
+        logits = model(inputs_embeds=inputs).logits
+        return logits, *torch.autograd.grad(logits[..., :7].sum(), inputs)
+
+    expected = both_ways()
+    monkeypatch.setattr(cpu_kernels, "MAX_PACKED_BYTES", limit)
+    with swapped(cpu_kernels.faster_forwards(model)):
+        for ours, stock in zip(both_ways(), expected, strict=True):
+            assert (ours - stock).norm() < within * stock.norm()
 
 
 def test_a_score_that_is_not_finite_names_its_own_fact():

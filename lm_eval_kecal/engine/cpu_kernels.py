@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from lm_eval_kecal.engine.swapping import Forward
 
 # Packed weights are up to two more copies of the model, so a larger one goes without.
+# oneDNN then lays a weight out anew in each product, which costs about a tenth.
 MAX_PACKED_BYTES = 3 << 30
 # oneDNN picks a weight layout for a typical number of rows; any number then works.
 TYPICAL_ROWS = 256
@@ -33,23 +34,23 @@ def faster_forwards(model: nn.Module) -> dict[nn.Module, Forward]:
             continue
         if type(module) is NewGELUActivation:
             forwards[module] = partial(nn.functional.gelu, approximate="tanh")
-        elif pack and type(module) in (nn.Linear, Conv1D):
+        elif type(module) in (nn.Linear, Conv1D):
             layer: Any = module
             if _onednn_has(layer.weight.dtype):
                 weight = layer.weight.T if type(module) is Conv1D else layer.weight
-                packed = _PackedLinear(weight, layer.bias)
-                forwards[module] = partial(_unless_replaced, layer, layer.weight, packed)
+                frozen = _FrozenLinear(weight, layer.bias, pack)
+                forwards[module] = partial(_unless_replaced, layer, layer.weight, frozen)
     return forwards
 
 
 def frozen_linear(weight: Tensor, bias: Tensor | None) -> Forward:
     if weight.device.type == "cpu" and _onednn_has(weight.dtype):
-        return _PackedLinear(weight, bias)
+        return _FrozenLinear(weight, bias, pack=True)
     return partial(nn.functional.linear, weight=weight, bias=bias)
 
 
-def _unless_replaced(layer: Any, weight: Tensor, packed: Forward, x: Tensor) -> Tensor:
-    return packed(x) if layer.weight is weight else type(layer).forward(layer, x)
+def _unless_replaced(layer: Any, weight: Tensor, frozen: Forward, x: Tensor) -> Tensor:
+    return frozen(x) if layer.weight is weight else type(layer).forward(layer, x)
 
 
 def _onednn_has(dtype: torch.dtype) -> bool:
@@ -60,19 +61,19 @@ def _onednn_has(dtype: torch.dtype) -> bool:
     )
 
 
-class _PackedLinear:
+class _FrozenLinear:
     """The oneDNN product that torch.compile emits for frozen weights, without compiling."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self.weight, self.bias = weight, bias
+    def __init__(self, weight: Tensor, bias: Tensor | None, pack: bool) -> None:
+        self.weight, self.bias, self.pack = weight, bias, pack
 
     @cached_property
     def forward_weight(self) -> Tensor:
-        return _packed(self.weight)
+        return _packed(self.weight) if self.pack else self.weight
 
     @cached_property
     def backward_weight(self) -> Tensor:
-        return _packed(self.weight.T)
+        return _packed(self.weight.T) if self.pack else self.weight.T
 
     def __call__(self, x: Tensor) -> Tensor:
         if x.requires_grad:
@@ -82,7 +83,7 @@ class _PackedLinear:
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, linear: _PackedLinear) -> Tensor:
+    def forward(ctx: Any, x: Tensor, linear: _FrozenLinear) -> Tensor:
         ctx.linear = linear
         return _product(x, linear.forward_weight, linear.bias)
 
@@ -95,5 +96,5 @@ def _packed(weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), TYPICAL_ROWS)
 
 
-def _product(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
