@@ -8,6 +8,7 @@ from inspect import signature
 from pathlib import Path
 from typing import Any
 
+from lm_eval_kecal.start_up import collect_less_garbage, collecting_less_garbage
 from lm_eval_kecal.temporary import holding
 
 MODEL_NAME = "edited-hf"
@@ -105,8 +106,6 @@ def fill_cli_config(evaluate_config: Any) -> None:
         config = stock(cls, namespace)
         _cli_model.set(config.model)
         if config.model == MODEL_NAME:
-            from lm_eval_kecal.start_up import collect_less_garbage
-
             collect_less_garbage()
             path = getattr(namespace, "config", None)
             in_file = cls.load_yaml_config(path) if path else {}
@@ -178,11 +177,12 @@ def _read_arguments_before_the_model(evaluator: Any) -> None:
         with holding(_metadata, arguments.get("metadata")):
             if arguments["model"] != MODEL_NAME:
                 return stock(**arguments)
-            from lm_eval_kecal.harness.binding import read_facts_early, with_other_ranks
+            with collecting_less_garbage():
+                from lm_eval_kecal.harness.binding import read_facts_early, with_other_ranks
 
-            with with_other_ranks(arguments):
-                read_facts_early(arguments)
-                return stock(**arguments)
+                with with_other_ranks(arguments):
+                    read_facts_early(arguments)
+                    return stock(**arguments)
 
     evaluator.simple_evaluate = simple_evaluate
 

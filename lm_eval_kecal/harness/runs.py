@@ -3,7 +3,7 @@
 from argparse import ArgumentParser
 from dataclasses import dataclass
 from difflib import get_close_matches
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,16 @@ from lm_eval.api.model import LM
 from lm_eval.api.registry import get_model
 from lm_eval.loggers import EvaluationTracker
 from lm_eval.tasks import TaskManager
+from torch.utils import collect_env
 
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.harness.launch import launched_processes
 from lm_eval_kecal.harness.patches import MODEL_NAME, TASK_FOLDER
 from lm_eval_kecal.harness.task_index import quick_indexing
+from lm_eval_kecal.temporary import overridden
+
+# lm-eval asks for it after every run, and it starts pip.
+_environment = cache(collect_env.get_pretty_env_info)
 
 
 def parse_model_args(texts: list[str]) -> dict[str, Any]:
@@ -95,15 +100,16 @@ class Tasks:
         self, lm: LM, model_args: dict[str, Any], options: dict[str, Any], name: str = MODEL_NAME
     ) -> Run:
         tracker = EvaluationTracker()
-        results = lm_eval.evaluator.simple_evaluate(
-            model=lm,
-            model_args=model_args,
-            batch_size=model_args.get("batch_size"),
-            device=model_args.get("device"),
-            task_manager=self.manager,
-            evaluation_tracker=tracker,
-            **options,
-        )
+        with overridden(collect_env, get_pretty_env_info=_environment):
+            results = lm_eval.evaluator.simple_evaluate(
+                model=lm,
+                model_args=model_args,
+                batch_size=model_args.get("batch_size"),
+                device=model_args.get("device"),
+                task_manager=self.manager,
+                evaluation_tracker=tracker,
+                **options,
+            )
         results["config"]["model"] = tracker.general_config_tracker.model_source = name
         samples = results.pop("samples")
         return Run(results, samples, tracker)

@@ -15,6 +15,7 @@ from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.files import replacing, stamp
 from lm_eval_kecal.harness.patches import DEFAULT_PRETRAINED, MODEL_NAME
 from lm_eval_kecal.results import Run, read_one_run
+from lm_eval_kecal.start_up import collecting_less_garbage
 
 # For `hf`, which would take one request at a time.
 BATCH_SIZE = 16
@@ -60,7 +61,7 @@ class Evaluator:
         folder = self._folder / _key(model, model_args, options, tasks_folder)
         with making(folder, "Give pytest another --basetemp."):
             if not folder.exists():
-                with _leaving_as_it_was(model_args.get("pretrained")):
+                with collecting_less_garbage(), _leaving_as_it_was(model_args.get("pretrained")):
                     run = self._run(model, model_args, options, tasks_folder)
                 with replacing(folder) as partial:
                     run.save(partial)
