@@ -1,4 +1,4 @@
-"""Runs that are killed at random moments and resumed, a warm rerun, and growth with the facts.
+"""Runs that are killed at random moments and resumed, and a warm rerun.
 
 Each run is a fork of this process, so none pays for the imports. Times are CPU seconds.
 """
@@ -8,7 +8,6 @@ import json
 import multiprocessing
 import os
 import random
-import resource
 import sys
 import time
 from pathlib import Path
@@ -17,6 +16,7 @@ from tempfile import TemporaryDirectory
 import torch
 from common import hardware, stopwatch
 from lm_eval import simple_evaluate
+from many_facts import write_facts
 
 import lm_eval_kecal.harness.binding
 import lm_eval_kecal.harness.model  # noqa: F401
@@ -28,21 +28,6 @@ from lm_eval_kecal.testing import tiny
 
 FORK = multiprocessing.get_context("fork")
 TASKS = Tasks(["counterfact_original", "counterfact_paraphrase"])
-
-
-def write_facts(path, count):
-    """The demo's facts, over and over with numbered subjects."""
-    records = []
-    for index in range(count):
-        fact = tiny.DEMO.facts[index % len(tiny.DEMO.facts)]
-        subject = f"{fact.subject} {index}"
-        prompt, rephrase = (
-            text.replace(fact.subject, subject) for text in (fact.prompt, fact.paraphrases[0])
-        )
-        answers = {"target_new": fact.target_new, "ground_truth": fact.ground_truth}
-        records.append({"subject": subject, "prompt": prompt, "rephrase": rephrase} | answers)
-    path.write_text(json.dumps(records))
-    return str(path)
 
 
 def evaluate(model_args, limit, cache):
@@ -66,10 +51,9 @@ def evaluate(model_args, limit, cache):
         bootstrap_iters=0,
         task_manager=TASKS.manager,
     )
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     records = [config["metadata"]["kecal"] for config in run["configs"].values()]
     result = json.dumps([run["results"], run["samples"], records], default=str)
-    cache.with_suffix(".out").write_text(json.dumps([result, sum(seconds), peak]))
+    cache.with_suffix(".out").write_text(json.dumps([result, sum(seconds)]))
 
 
 def started(*arguments):
@@ -79,7 +63,7 @@ def started(*arguments):
 
 
 def finished(model_args, limit, cache):
-    """Every metric, sample and record; the time spent on fitting; and the peak memory."""
+    """Every metric, sample and record, and the time spent on fitting."""
     process = started(model_args, limit, cache)
     process.join()
     if process.exitcode:
@@ -93,8 +77,8 @@ def kept(cache):
 
 def kill_and_resume(model_args, limit, kills, folder, while_fitting):
     with stopwatch() as watch:
-        expected, cold, _ = finished(model_args, limit, folder / "whole")
-    again, warm, _ = finished(model_args, limit, folder / "whole")
+        expected, cold = finished(model_args, limit, folder / "whole")
+    again, warm = finished(model_args, limit, folder / "whole")
     print(f"fitting: {cold:.2f} s cold, {warm:.3f} s warm ({warm / cold:.1%})")
     print(f"the warm result is {'the same' if again == expected else 'DIFFERENT'}")
     chance, same, shares = random.Random(0), 0, []
@@ -108,7 +92,7 @@ def kill_and_resume(model_args, limit, kills, folder, while_fitting):
             process.join()
             # One that ended before its moment does not count.
             if process.exitcode:
-                result, seconds, _ = finished(model_args, limit, Path(own, "cache"))
+                result, seconds = finished(model_args, limit, Path(own, "cache"))
                 # Checkpoints must be gone too.
                 same += result == expected and kept(Path(own, "cache")) == kept(folder / "whole")
                 shares.append(f"{seconds / cold:.0%}")
@@ -125,7 +109,6 @@ def main(folder):
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--while-fitting", action="store_true", help="Kill at no other time.")
     parser.add_argument("--part", type=int, default=resuming.CPU_PART, help="Of a batch's facts.")
-    parser.add_argument("--growth", action="store_true", help="Compare 839 facts with 8,390.")
     args = parser.parse_args()
     # OpenMP's threads do not survive a fork.
     torch.set_num_threads(1)
@@ -133,24 +116,11 @@ def main(folder):
     checkpoints.SECONDS, resuming.CPU_PART = 0.2, args.part
     tiny.model().save_pretrained(folder / "model")
     tiny.tokenizer().save_pretrained(folder / "model")
-
-    def model_args(count):
-        facts = write_facts(folder / "facts.json", count)
-        defaults = {"pretrained": str(folder / "model"), "facts": facts, "device": "cpu"}
-        return defaults | parse_model_args(args.model_args)
-
+    facts = write_facts(folder / "facts.csv", tiny.DEMO, args.facts)
+    defaults = {"pretrained": str(folder / "model"), "facts": facts, "device": "cpu"}
+    model_args = defaults | parse_model_args(args.model_args)
     print(hardware())
-    if args.growth:
-        costs = []
-        for count in (839, 8390):
-            with stopwatch() as watch:
-                peak = finished(model_args(count), count, folder / str(count))[2]
-            costs.append((watch.seconds, peak))
-        for name, few, many in zip(("wall time", "peak memory"), *costs, strict=True):
-            print(f"{name} at 8,390 facts: {many / few:.2f} times that at 839 ({few:.0f})")
-    elif not kill_and_resume(
-        model_args(args.facts), args.facts, args.kills, folder, args.while_fitting
-    ):
+    if not kill_and_resume(model_args, args.facts, args.kills, folder, args.while_fitting):
         sys.exit(1)
 
 

@@ -15,6 +15,7 @@ import sys
 from pathlib import Path
 
 from common import GPT2, hardware, stopwatch
+from many_facts import write_facts
 
 from lm_eval_kecal.facts import load_facts
 
@@ -50,14 +51,13 @@ def study(count):
     return f"kecal study study.yaml -o study{count}"
 
 
-def facts(count):
-    pool = load_facts("zsre").facts
-    chosen = (pool[index % len(pool)] for index in range(count))
-    records = [
-        {"subject": f.subject, "prompt": f.prompt, "target_new": f.target_new} for f in chosen
-    ]
-    Path("facts.json").write_text(json.dumps(records))
-    return "kecal facts facts.json"
+def facts(suffix):
+    return lambda n: f"kecal facts {write_facts(f'facts.{suffix}', load_facts('zsre'), n)}"
+
+
+def train(count):
+    model_args = {"pretrained": GPT2, "facts": "zsre", "edits": count}
+    return f"kecal train calinet -a {spelled(model_args)} -o slots{count}.safetensors"
 
 
 def export(count):
@@ -80,15 +80,20 @@ def rows(args):
         )
     for task in ("zsre", "zsre_original_gen", "zsre_portability", "zsre_locality"):
         yield f"`{task}`", 100, lm_eval(task, **FT)
+    for mode in ("batch", "sequential"):
+        yield f"`zsre`, `mode={mode}`", 100, lm_eval("zsre", mode=mode, **FT)
     files = {"facts": args.pararel, "text": args.text}
     yield "`trex_cka`, unedited", 100, lm_eval("trex_cka", pretrained=GPT2, editor="none", **files)
     yield "`simple_evaluate`", 100, python
     yield "pytest", 100, pytest
     yield "`kecal study`", 100, study
     yield "`kecal export`", 100, export
-    yield "`kecal report`", 100, lambda n: f"kecal report zsre{n} -o report.html"
-    yield "`kecal check`", 100, lambda n: f"kecal check zsre{n} --baseline {n}.json --update"
-    yield "`kecal facts`", 10_000, facts
+    yield "`kecal report`", 100, lambda n: f"kecal report study{n} -o report.html"
+    yield "`kecal check`", 100, lambda n: f"kecal check study{n} --baseline {n}.json --update"
+    yield "`kecal train calinet`", 100, train
+    yield "`kecal inspect`", 100, lambda n: f"kecal inspect slots{n}.safetensors"
+    for suffix in ("csv", "xlsx"):
+        yield f"`kecal facts`, {suffix}", 10_000, facts(suffix)
 
 
 def seconds(command):
@@ -109,6 +114,8 @@ def main():
     with contextlib.chdir(args.folder):
         kept = Path("rows.json")
         done = json.loads(kept.read_text()) if kept.exists() else {}
+        # So that no row pays for a cold disk, or for parsing lm-eval's task files.
+        seconds(lm_eval("zsre", pretrained=LARGE, editor="none")(1))
         print(f"{hardware()}\n| | s for {FEW} facts | many | s for those | s a further fact |")
         for name, many, command in rows(args):
             if name not in done:
