@@ -178,18 +178,6 @@ def test_yaml_in_utf_16_without_a_bom_is_refused_as_that(saved):
         read_mapping(Path(saved(".yaml", "steps: 3".encode("utf-16-le"))))
 
 
-@pytest.mark.parametrize("text", ["Zoë", "Peru\u2019s", "東京都", "Москва", "Ελλάς"])
-def test_text_that_a_spreadsheet_opened_in_the_wrong_encoding_is_refused(read, text):
-    garbled = text.encode().decode("cp1252", "ignore")
-    with pytest.raises(InputError, match=r"row 2: Its ground_truth holds .* another encoding"):
-        read(".xlsx", with_answer(garbled))
-
-
-@pytest.mark.parametrize("text", ["SÃO", "«IRMÃ»", "„Spaß“", "« été\xa0»", "CAFÉ\u2019S"])
-def test_accents_beside_punctuation_are_not_garbled(read, text):
-    assert read(".csv", f"{TOP}a,a is,{text},")[0].target_new == text.replace("\xa0", " ")
-
-
 def test_a_table_holds_lists_and_probes(read):
     header = [*HEADER[:4], "paraphrase 10", "paraphrase 2", "locality_prompt"]
     header += ["locality_ground_truth", "portability"]

@@ -24,11 +24,6 @@ STRUCTURED = re.compile(r"""\[\s*[\[\]{"']|\{\s*["']|\((["'].*["'],.*)?\)$""")
 UNQUOTED_LIST = re.compile(r"\[([-\d\s.]+|[^\],]*,[^\]]*)\]")
 # A CSV file has them in the spreadsheet's language: #VALUE! is also #WERT! and #¡VALOR!.
 FORMULA_ERROR = re.compile(r"#(N/[ABD]|NV|Н/Д|[¡¿]?[A-ZÀ-ÞА-Я][A-ZÀ-ÞА-Я/0]+[!?])|Err:\d{3}")  # noqa: RUF001
-# What Windows-1252 makes of the later bytes of a character in UTF-8. One pair may be chance.
-_LATER = f"[\x80-\xbf{bytes(range(0x80, 0xA0)).decode('cp1252', 'ignore')}]"
-GARBLED = re.compile(f"Ã[¡-º¼-¿]|â€{_LATER}|([Â-ß]{_LATER}|[à-ï]{_LATER}{{2}}){{2}}")
-# Far quicker to search for.
-MAYBE_GARBLED = re.compile(f"[Â-ï]{_LATER}")
 
 Cell = str | Unreadable
 
@@ -137,11 +132,6 @@ def _is_fact(record: Record) -> bool:
 def _value(cell: Cell, field: str) -> Any:
     if not isinstance(cell, str) or not cell:
         return cell
-    if not cell.isascii() and MAYBE_GARBLED.search(cell) and (garbled := GARBLED.search(cell)):
-        return Unreadable(
-            f"holds {garbled[0]!r}, which is UTF-8 opened in another encoding. Import the first "
-            "file again as UTF-8, or retype the value."
-        )
     # The usual cell, which none of the patterns below can match.
     if cell[0] not in "#E[{(" and field not in PROBE_GROUPS:
         return cell
