@@ -34,7 +34,9 @@ def joint_edit(
     """In `batch` each fact is fitted on the base model, and in `sequential` on the edits so far."""
     editor.prepare(decoder, training)
     if mode == "batch" or not editor.changes_weights:
-        with keeping(checkpoints):
+        # A plugin's own method may count on every part passing through `fit`, or regroup them.
+        ours = type(editor).fit_together.__module__.partition(".")[0] == __package__
+        with keeping(checkpoints if ours else None):
             return editor.fit_together(decoder, facts, training)
 
     def add_fact(joint: Edit, one: Sequence[Fact]) -> Edit:

@@ -210,25 +210,34 @@ class Sums(Editor[Settings]):
         return [Edit({module: LowRank(*own.split([64, 32], 1))}) for own in rows]
 
 
-class Twice(Sums):
-    """It has two loops, and loops within them."""
+class Nested(Sums):
+    """It has loops within its loop."""
 
     def fit(self, decoder, facts, training=()):
         inner = Sums(self.settings, self.architecture)
         return [inner.fit_together(decoder, [fact] * 3) for fact in facts]
 
+
+class Averages(Sums):
+    """It would divide by too little, had it skipped a part."""
+
+    def fit(self, decoder, facts, training=()):
+        self.seen += len(facts)
+        return super().fit(decoder, facts)
+
     def fit_together(self, decoder, facts, training=()):
-        super().fit_together(decoder, facts[::-1])
-        return super().fit_together(decoder, facts)
+        self.seen = 0
+        deltas = super().fit_together(decoder, facts).deltas
+        return Edit({name: LowRank(d.keys, d.values / self.seen) for name, d in deltas.items()})
 
 
-@pytest.mark.parametrize(("editor", "done", "left"), [(Sums, 4, 1), (Twice, 7, 4)])
-def test_a_killed_sum_of_a_plugins_edits_resumes(
-    editor, done, left, folder, every_part_kept, monkeypatch
+@pytest.mark.parametrize(("editor", "left"), [(Sums, 1), (Nested, 1), (Averages, 5)])
+def test_a_plugins_killed_batch_resumes_unless_it_adds_up_itself(
+    editor, left, folder, every_part_kept, monkeypatch
 ):
     expected, _ = run(editor, limit=0, mode="batch")
     fitted = dying(monkeypatch, editor, "fit", 2)
-    fitted.limit = done
+    fitted.limit = 4
     with pytest.raises(Killed):
         run(editor, mode="batch")
     assert run(editor, mode="batch")[0] == expected and len(fitted) == left

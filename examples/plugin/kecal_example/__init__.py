@@ -14,6 +14,7 @@ class RemindSettings(Settings):
 class Remind(Editor[RemindSettings]):
     name = "remind"
     settings_type = RemindSettings
+    needs_gradients = False
 
     def fit(self, decoder, facts, training=()):
         return [Edit(prefix=f"{f.prompt} {f.target_new}.\n" * self.settings.times) for f in facts]
