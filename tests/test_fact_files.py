@@ -444,6 +444,17 @@ def test_the_command_prints_a_file_that_reads_the_same(command, read, saved):
     assert command("facts", saved(".csv", TOP))[:2] == (2, "")
 
 
+def test_what_the_command_prints_keeps_aliases_and_probes_to_train_on(command, read, saved):
+    more = {"ground_truth": ["Lima", "Los Reyes"], "neighborhood_prompts": ["Miraflores is in"]}
+    content = json.dumps([RECORDS[0] | more])
+    (fact,), (again,) = (
+        read(".json", content),
+        read(".jsonl", command("facts", saved(".json", content))[1]),
+    )
+    assert fact.unrelated and fact.names_of("Lima") == ("Lima", "Los Reyes")
+    assert vars(again) == vars(fact)
+
+
 def test_the_command_imports_nothing_heavy_and_writes_utf_8(saved):
     script = "from lm_eval_kecal.cli import main; main()"
     run = subprocess.run(

@@ -31,6 +31,9 @@ def facts(
 def _shown(fact: Fact) -> dict[str, Any]:
     always = ("subject", "prompt", "target_new", "ground_truth", "paraphrases")
     shown = {name: getattr(fact, name) for name in always}
+    # The old answer's own names come first. The others are printed with their probes.
+    if fact.synonyms and (names := fact.synonyms[0])[1:] and names[0] == fact.ground_truth:
+        shown["ground_truth"] = names
     if fact.train_paraphrases:
         shown["train_paraphrases"] = fact.train_paraphrases
     for probe in fact.probes:

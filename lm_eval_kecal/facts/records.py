@@ -90,7 +90,9 @@ class _Probing(NamedTuple):
             own.unrelated.extend(_probes(fields, "locality", "relation_specificity"))
             for group in PROBE_GROUPS:
                 for kind in fields.get(group) or {}:
-                    own.add(group, partial(_probes, fields, group, kind))
+                    found = own.add(group, partial(_probes, fields, group, kind))
+                    if (group, kind) == ("locality", DEFAULT_KINDS["locality"]):
+                        own.unrelated.extend(found)
         own.add("portability", partial(_paired, fields, "portability"))
         own.unrelated.extend(own.add("locality", partial(_paired, fields, "locality")))
         if "neighborhood_prompts" in fields:
