@@ -16,7 +16,7 @@ from lm_eval_kecal.edit import NO_EDIT, routed
 from lm_eval_kecal.editors import make_editor
 from lm_eval_kecal.editors.serac.wordings import wordings
 from lm_eval_kecal.facts import FactSet, held_apart, load_facts, load_train_facts
-from lm_eval_kecal.facts.fact import wording
+from lm_eval_kecal.facts.words import wording
 from lm_eval_kecal.scoring import Probe, score
 
 

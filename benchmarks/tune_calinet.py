@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from statistics import fmean
 
-from lm_eval_kecal.cka import cka, exact_match
+from lm_eval_kecal.cka import cka
 from lm_eval_kecal.edit import NO_EDIT
 from lm_eval_kecal.editors import make_editor
 from lm_eval_kecal.facts import load_facts, load_train_facts
@@ -20,6 +20,7 @@ from lm_eval_kecal.facts.prose import PASSAGE_WORDS, Cloze, Prose
 from lm_eval_kecal.harness.model import EditedLM
 from lm_eval_kecal.harness.runs import parse_model_args
 from lm_eval_kecal.joint import joint_edit
+from lm_eval_kecal.matching import exact_match
 from lm_eval_kecal.progress import without_progress_bars
 from lm_eval_kecal.scoring import Probe, score
 

@@ -1,14 +1,12 @@
-"""Contrastive knowledge assessment (Dong et al. 2022), and how well a generated answer matches."""
+"""Contrastive knowledge assessment (Dong et al. 2022)."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
 from statistics import fmean
 
 from lm_eval_kecal.engine.decoder import Decoder
 from lm_eval_kecal.facts import Fact
-from lm_eval_kecal.facts.fact import gist
 from lm_eval_kecal.scoring import Probe, Score, score
 
 # The authors' smoothing.
@@ -32,17 +30,3 @@ def held_wrongly(decoder: Decoder, facts: Sequence[Fact]) -> list[bool]:
         cka(*(list(islice(scores, len(own))) for own in (fact.paraphrases, fact.false_prompts))) < 1
         for fact in facts
     ]
-
-
-def exact_match(generated: str, answer: str) -> float:
-    return float(_words(generated) == _words(answer))
-
-
-def f1(generated: str, answer: str) -> float:
-    ours, theirs = Counter(_words(generated)), Counter(_words(answer))
-    return 2 * (ours & theirs).total() / (ours.total() + theirs.total())
-
-
-def _words(text: str) -> tuple[str, ...]:
-    # An answer that is all punctuation must not match every other such text.
-    return gist(text) or (text.strip(),)

@@ -16,11 +16,11 @@ from hypothesis import strategies as st
 from torchmetrics.functional.text import squad
 
 from lm_eval_kecal.architectures import Architecture
-from lm_eval_kecal.cka import exact_match, f1
 from lm_eval_kecal.editors import make_editor
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.facts import demo_prose
 from lm_eval_kecal.joint import joint_edit
+from lm_eval_kecal.matching import exact_match, f1
 from lm_eval_kecal.perplexity import perplexity
 from lm_eval_kecal.scoring import Probe, score
 

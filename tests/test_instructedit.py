@@ -22,7 +22,7 @@ from lm_eval_kecal.editors.trained import check_unseen
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.experiment import Experiment
 from lm_eval_kecal.facts import Fact, FactSet
-from lm_eval_kecal.facts.fact import marks
+from lm_eval_kecal.facts.apart import marks
 
 FACT, TRAINING = tiny.DEMO.facts[0], tiny.DEMO_TRAINING.facts
 QUICK = tiny.MEND | {"steps": 1, "max_facts": 24}

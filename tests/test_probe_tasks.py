@@ -15,13 +15,13 @@ from hypothesis import strategies as st
 from lm_eval.tasks import TaskManager
 
 from lm_eval_kecal import ace, ece, gate, intervals
-from lm_eval_kecal.cka import exact_match
 from lm_eval_kecal.editors.rome import Rome
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.facts import load_facts, load_train_facts
 from lm_eval_kecal.harness import aggregation
 from lm_eval_kecal.harness.over_probes import of_fact, over_probes
 from lm_eval_kecal.harness.patches import TASK_FOLDER
+from lm_eval_kecal.matching import exact_match
 from lm_eval_kecal.report import build_report, clustered
 from lm_eval_kecal.report.exports import as_csv, as_json
 from lm_eval_kecal.report.pages import markdown

@@ -292,7 +292,7 @@ def test_a_file_that_does_not_fit_is_refused(trained, tmp_path):
 def test_bad_settings_and_training_facts_are_refused(settings, tmp_path):
     with pytest.raises(InputError, match="more than the model's 4 blocks"):
         fit(settings | {"blocks": 5})
-    with pytest.raises(InputError, match="have 5 subjects"):
+    with pytest.raises(InputError, match=r"SERAC needs .* 8 subjects, and has 5"):
         fit(settings, training=TRAINING[:5])
     with pytest.raises(InputError, match="Cannot load the retriever"):
         fit(settings | {"retriever": str(tmp_path)})

@@ -15,6 +15,7 @@ from lm_eval_kecal.editors.mend.lessons import Course
 from lm_eval_kecal.editors.mend.settings import MendSettings
 from lm_eval_kecal.errors import InputError, unknown
 from lm_eval_kecal.facts import Fact, FactSet, held_apart
+from lm_eval_kecal.facts.apart import MIN_SUBJECTS
 from lm_eval_kecal.facts.sources import load_training_split
 from lm_eval_kecal.tensor_files import TensorFormat
 
@@ -159,7 +160,7 @@ def _check(settings: InstructSettings) -> None:
                 f"The task {name!r} has no facts. Give it facts: FILE. Only {', '.join(FORMS)} "
                 "are derived from train_facts."
             )
-    if settings.max_facts < (least := lessons.MIN_SUBJECTS * len(tasks)):
+    if settings.max_facts < (least := MIN_SUBJECTS * len(tasks)):
         raise InputError(f"{len(tasks)} tasks need editor.max_facts={least} or more.")
     if settings.task != "auto":
         if settings.task not in tasks:

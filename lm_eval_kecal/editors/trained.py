@@ -14,7 +14,7 @@ from lm_eval_kecal.editors.stored import hashed
 from lm_eval_kecal.engine.decoder import Decoder
 from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.facts import Fact
-from lm_eval_kecal.facts.fact import marks, wordings_seen
+from lm_eval_kecal.facts.apart import marks, wordings_seen
 from lm_eval_kecal.files import replacing
 from lm_eval_kecal.fingerprint import config_of
 

@@ -1,6 +1,7 @@
 """Facts to edit: the type, the file reader and the named data sets."""
 
-from lm_eval_kecal.facts.fact import Fact, FactSet, Statement, held_apart
+from lm_eval_kecal.facts.apart import held_apart
+from lm_eval_kecal.facts.fact import Fact, FactSet, Statement
 from lm_eval_kecal.facts.reading import read_facts
 from lm_eval_kecal.facts.sources import demo_prose, load_facts, load_train_facts
 

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lm_eval_kecal.errors import InputError
+from lm_eval_kecal.facts.words import wording
 
-ARTICLES = ("a", "an", "the")
 PROBE_GROUPS = ("portability", "locality")
 
 
@@ -124,48 +124,3 @@ class FactSet:
     def describe(self) -> dict[str, object]:
         left_out = {"left_out": self.left_out} if self.left_out else {}
         return {"name": self.name, "sha256": self.sha256, "count": len(self.facts), **left_out}
-
-
-def held_apart(training: FactSet, under_test: FactSet) -> list[Fact]:
-    """The training facts, less every fact and probe that asks what a fact under test asks."""
-    tested = {mark for fact in under_test.facts for mark in marks(fact)}
-    kept = [
-        replace(f, unrelated=tuple(s for s in f.unrelated if wording(s.prompt) not in tested))
-        for f in training.facts
-        if tested.isdisjoint(marks(f))
-    ]
-    if not kept:
-        raise InputError(
-            f"Every training fact in {training.name} is also under test. "
-            "Give train_facts a file of other facts."
-        )
-    return kept
-
-
-def marks(fact: Fact) -> set[str]:
-    """What gives a fact away: one of its prompts, or its subject with one of its answers."""
-    answers = filter(None, (fact.target_new, fact.ground_truth))
-    return {
-        *map(wording, (fact.prompt, *fact.paraphrases, *fact.alias_prompts)),
-        *(f"{wording(fact.subject)}: {wording(answer)}" for answer in answers),
-    }
-
-
-def wordings_seen(fact: Fact) -> set[str]:
-    """The marks that training on a fact shows: its own, and its locality probes'."""
-    return marks(fact) | {wording(statement.prompt) for statement in fact.unrelated}
-
-
-def content_words(text: str) -> list[re.Match[str]]:
-    """Its words but for the articles, unless it has no others."""
-    words = list(re.finditer(r"\w+", text))
-    return [word for word in words if word[0].casefold() not in ARTICLES] or words
-
-
-def gist(text: str) -> tuple[str, ...]:
-    """The same for texts that differ only in case, punctuation or articles."""
-    return tuple(word[0].casefold() for word in content_words(text))
-
-
-def wording(prompt: str) -> str:
-    return " ".join(re.findall(r"\w+", prompt.casefold()))

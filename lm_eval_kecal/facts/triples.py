@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from lm_eval_kecal.errors import InputError, unknown
-from lm_eval_kecal.facts.fact import ARTICLES, Fact, FactSet, Relation, gist
+from lm_eval_kecal.facts.fact import Fact, FactSet, Relation
 from lm_eval_kecal.facts.json_files import parse_json
 from lm_eval_kecal.facts.reading import MAX_FILE_MIB
 from lm_eval_kecal.facts.records import field_text
+from lm_eval_kecal.facts.words import ARTICLES, gist
 from lm_eval_kecal.files import read_bytes
 
 TEMPLATES = Path(__file__).parent / "relations.toml"

@@ -128,7 +128,8 @@ def _assessed(
     answer: str, true: list["Score"], false: list["Score"], passages: list["Score"]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """What goes into the logged document, and the fact's metrics."""
-    from lm_eval_kecal.cka import cka, exact_match, f1
+    from lm_eval_kecal.cka import cka
+    from lm_eval_kecal.matching import exact_match, f1
 
     def losses(scores: list["Score"]) -> tuple[float, int]:
         return -sum(s.loglikelihood for s in scores), sum(len(s.hits) for s in scores)

@@ -38,7 +38,7 @@ class GenFactTask(FactTask):
 
 
 def generated_one_of(score: "Score", answers: Sequence[str]) -> bool:
-    from lm_eval_kecal.cka import exact_match
+    from lm_eval_kecal.matching import exact_match
 
     return any(exact_match(score.generated or "", answer) for answer in answers)
 

@@ -178,7 +178,7 @@ def _read_arguments_before_the_model(evaluator: Any) -> None:
             if arguments["model"] != MODEL_NAME:
                 return stock(**arguments)
             with collecting_less_garbage():
-                from lm_eval_kecal.harness.binding import read_facts_early, with_other_ranks
+                from lm_eval_kecal.harness.early import read_facts_early, with_other_ranks
 
                 with with_other_ranks(arguments):
                     read_facts_early(arguments)

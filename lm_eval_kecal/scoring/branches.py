@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from lm_eval_kecal.engine.decoder import Decoder
 from lm_eval_kecal.engine.tokens import Text
 from lm_eval_kecal.errors import InputError, NumericsError
-from lm_eval_kecal.facts.fact import ARTICLES, content_words
+from lm_eval_kecal.facts.words import ARTICLES, content_words
 from lm_eval_kecal.scoring.open_answers import MAX_TOKENS, first_sentence, may_become
 from lm_eval_kecal.scoring.probes import Probe, Score
 

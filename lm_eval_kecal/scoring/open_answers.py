@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from lm_eval_kecal.facts.fact import ARTICLES, gist, wording
+from lm_eval_kecal.facts.words import ARTICLES, gist, wording
 
 MAX_TOKENS = 32
 # A full stop counts once a space follows it, so that 3.5 stays whole.

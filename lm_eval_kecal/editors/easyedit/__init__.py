@@ -72,7 +72,7 @@ class EasyEdit(Editor[EasyEditSettings]):
     ) -> Edit:
         if len(facts) > 1 and not self.method.takes_many:
             raise InputError(
-                f"{self.settings.alg_name} edits one fact a time. Use mode=sequential."
+                f"{self.settings.alg_name} edits one fact at a time. Use mode=sequential."
             )
         return self._edit(self._joint_module, decoder, facts)
 

@@ -13,14 +13,12 @@ from lm_eval_kecal.edit import Edit
 from lm_eval_kecal.editors.mend.factors import Cue, Factors, Passage, Site, read, read_cues
 from lm_eval_kecal.engine.decoder import Decoder
 from lm_eval_kecal.engine.read_back import read_back
-from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.facts import Fact
+from lm_eval_kecal.facts.apart import split_by_subject
 from lm_eval_kecal.progress import progress_bar
 
 # Of each kind, for each fact. Training draws a fact too few times to use more.
 MAX_PROBES = 2
-MAX_VALIDATION_FACTS = 100
-MIN_SUBJECTS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,17 +52,7 @@ class Course(NamedTuple):
 def split(facts: Sequence[Fact], limit: int, seed: int) -> tuple[list[Fact], list[Fact]]:
     """Facts to learn from, and about a tenth to validate on. No subject is in both."""
     chosen = random.Random(seed).sample(list(map(_used, facts)), min(limit, len(facts)))
-    subjects = list(dict.fromkeys(fact.subject.casefold() for fact in chosen))
-    if len(subjects) < MIN_SUBJECTS:
-        raise InputError(
-            f"MEND needs training facts about at least {MIN_SUBJECTS} subjects, and has "
-            f"{len(subjects)}. Give train_facts a larger file; a thousand facts work well."
-        )
-    held = set(subjects[: min(MAX_VALIDATION_FACTS, max(2, len(subjects) // 10))])
-    return (
-        [fact for fact in chosen if fact.subject.casefold() not in held],
-        [fact for fact in chosen if fact.subject.casefold() in held],
-    )
+    return split_by_subject(chosen, "MEND")
 
 
 def prepare(

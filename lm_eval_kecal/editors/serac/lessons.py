@@ -3,11 +3,10 @@
 import random
 from collections.abc import Sequence
 
-from lm_eval_kecal.errors import InputError
 from lm_eval_kecal.facts import Fact, Statement
+from lm_eval_kecal.facts.apart import split_by_subject
 
 MAX_PROBES = 4
-MIN_SUBJECTS, MAX_VALIDATION_SUBJECTS = 8, 100
 
 
 def split(facts: Sequence[Fact], limit: int, seed: int) -> tuple[list[Fact], list[Fact]]:
@@ -15,17 +14,7 @@ def split(facts: Sequence[Fact], limit: int, seed: int) -> tuple[list[Fact], lis
     by_subject: dict[str, list[Fact]] = {}
     for fact in random.Random(seed).sample(facts, min(limit, len(facts))):
         by_subject.setdefault(fact.subject.casefold(), []).append(_used(fact))
-    groups = list(by_subject.values())
-    if len(groups) < MIN_SUBJECTS:
-        raise InputError(
-            f"SERAC's training facts have {len(groups)} subjects, and it needs {MIN_SUBJECTS}. "
-            "Give train_facts a larger file; a thousand facts work well."
-        )
-    held = min(MAX_VALIDATION_SUBJECTS, max(2, len(groups) // 10))
-    learning, validation = (
-        [fact for group in part for fact in group] for part in (groups[held:], groups[:held])
-    )
-    return learning, validation
+    return split_by_subject([fact for own in by_subject.values() for fact in own], "SERAC")
 
 
 def _used(fact: Fact) -> Fact:

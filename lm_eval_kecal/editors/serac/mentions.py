@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lm_eval_kecal.facts.fact import ARTICLES
+from lm_eval_kecal.facts.words import ARTICLES
 
 WORD = re.compile(r"[\w\u0300-\u036f]+[+#]*")
 NUMBER = re.compile(r".*\d.*|[ivx]{2,}|[vx]")

@@ -9,7 +9,7 @@ from torch.nn.functional import normalize
 
 from lm_eval_kecal.editors.serac.mentions import Likeness, Mention, find, words_of
 from lm_eval_kecal.facts import Fact
-from lm_eval_kecal.facts.fact import wording
+from lm_eval_kecal.facts.words import wording
 from lm_eval_kecal.progress import without_progress_bars
 
 Embed = Callable[[Sequence[str]], Tensor]
