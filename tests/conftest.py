@@ -27,6 +27,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The slowest first, or one worker ends on them while the other waits."""
+    items.sort(key=lambda item: "real_decoder" not in item.fixturenames)
+
+
 def _shared(relative):
     if not (SHARED / relative).exists():
         reason = f"needs {relative} in ../shared, beside the checkout"

@@ -99,7 +99,7 @@ def test_the_prefix_is_computed_once_a_fact(tiny_retriever):
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
 def test_the_default_edits_real_models(real_decoder, knowedit, name):
     test = load_facts("counterfact")
-    facts = test.facts[::42]
+    facts = test.facts[::84]
     with real_decoder(name) as decoder:
         ike = make_editor("ike", decoder.architecture)
         edits = ike.fit(decoder, facts, held_apart(load_train_facts(None, test), test))

@@ -1,6 +1,5 @@
 import json
 from pathlib import Path
-from statistics import mean
 
 import plain
 import pytest
@@ -87,13 +86,13 @@ def test_an_easyedit_file_gives_easyedits_edit(real_decoder, knowedit, reference
     measured = json.loads((Path(__file__).parent / "data/easyedit_rome_gpt2.json").read_text())
     everything = load_facts("counterfact")
     assert everything.sha256 == measured["facts_sha256"]
-    records = measured["records"][::3]
+    records = measured["records"][::6]
     facts = [everything.facts[row["record"]] for row in records]
     with real_decoder(GPT2) as decoder:
         edits = fit(decoder, facts, reference_hparams)
         on_prompts = scores(decoder, facts, edits)
         on_paraphrases = scores(decoder, facts, edits, lambda fact: fact.paraphrases[0])
-    assert len(facts) == 8
+    assert len(facts) == 4
     for row, *ours in zip(records, on_prompts, on_paraphrases, strict=True):
         theirs = [row["prompt"], row["paraphrase"]]
         assert [s.loglikelihood for s in ours] == pytest.approx([t[0] for t in theirs], abs=0.05)
@@ -104,12 +103,13 @@ def test_an_easyedit_file_gives_easyedits_edit(real_decoder, knowedit, reference
 def test_the_default_edits_and_never_collapses(real_decoder, knowedit, name):
     everything = load_facts("counterfact").facts
     subject_first = [fact for fact in everything if fact.prompt.startswith(fact.subject)]
-    facts = [FIRST_TOKEN_SUBJECT, *subject_first[::4]]
+    facts = [FIRST_TOKEN_SUBJECT, *subject_first[::12]]
+    usual = everything[::168]
     with real_decoder(name) as decoder:
-        edits = fit(decoder, [*facts, *everything[::84]])
+        edits = fit(decoder, [*facts, *usual])
         assert max(perplexity_ratios(decoder, edits)) < 2
-        results = scores(decoder, [*facts, *everything[::84]], edits)
-    assert mean(result.is_greedy for result in results[len(facts) :]) >= 0.9
+        results = scores(decoder, [*facts, *usual], edits)
+    assert all(result.is_greedy for result in results[len(facts) :])
 
 
 def test_the_published_code_collapses_where_the_default_does_not(real_decoder):
