@@ -58,7 +58,9 @@ def test_before_is_the_base_model_and_after_is_not(evaluate, tiny_folder, editor
 
 
 @pytest.mark.parametrize("confidence", ["answer", "token_mean", "first_token"])
-def test_the_table_follows_from_the_samples(evaluate, confidence):
+def test_the_table_follows_from_the_samples(evaluate, confidence, monkeypatch):
+    # The three cases share their edits.
+    monkeypatch.setenv("KECAL_EDIT_CACHE_GB", "1")
     arguments = {"pretrained": "openai-community/gpt2", "confidence": confidence, "bins": 4}
     results = evaluate(arguments | {"editor.steps": 6}, limit=12, tasks=[PARAPHRASE])
     table, samples = results["results"][PARAPHRASE], results["samples"][PARAPHRASE]

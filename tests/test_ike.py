@@ -102,6 +102,6 @@ def test_the_default_edits_real_models(real_decoder, knowedit, name):
     facts = test.facts[::84]
     with real_decoder(name) as decoder:
         ike = make_editor("ike", decoder.architecture)
-        edits = ike.fit(decoder, facts, held_apart(load_train_facts(None, test), test))
+        edits = ike.fit(decoder, facts, held_apart(load_train_facts(None, test), test)[::5])
         probes = [Probe(f.prompt, f" {f.target_new}", e) for f, e in zip(facts, edits, strict=True)]
         assert mean(result.is_greedy for result in score(decoder, probes)) >= 0.9

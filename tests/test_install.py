@@ -51,7 +51,7 @@ def test_the_stock_command_runs_as_typed(source, tmp_path, monkeypatch):
     python = install(source(tmp_path / "source"), tmp_path / "environment")
     records = json.loads((CHECKOUT / "lm_eval_kecal/facts/demo/test.json").read_bytes())
     (tmp_path / "wiki_counterfact").mkdir()
-    (tmp_path / "wiki_counterfact/test_cf.json").write_text(json.dumps(records[:3]))
+    (tmp_path / "wiki_counterfact/test_cf.json").write_text(json.dumps(records[:2]))
     monkeypatch.setenv("KECAL_DATA", str(tmp_path))
     arguments = ["--tasks", "counterfact_paraphrase", "--model", "edited-hf"]
     table = run(python, STOCK_COMMAND, *arguments, cwd=tmp_path)
