@@ -75,7 +75,8 @@ def store_easyedits_network(folder, decoder, trainer, facts):
             for name, parameter in layer.named_parameters():
                 key = f"mode_{name}.weight" if name in ("scale", "shift") else name
                 parameter.copy_(own[f"mlp.layers.{index}.{key}"])
-    header = stored.Header.of(decoder, trainer.settings, network, figures={})
+    fields = {"settings": trainer.settings, "shapes": network.shapes, "figures": {}}
+    header = stored.Header.made_for(decoder, **fields)
     stored.write(folder / "editor.safetensors", header, network.state_dict(), facts)
     return folder / "editor.safetensors"
 
